@@ -1,0 +1,1 @@
+target_sources(deformkit PRIVATE checks.cpp conv_shape.cpp)

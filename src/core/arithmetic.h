@@ -1,0 +1,38 @@
+// Integer helpers for sizes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portability.h"
+
+namespace deformkit {
+
+using std::int64_t;
+
+DEFORMKIT_INLINE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+DEFORMKIT_INLINE constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+DEFORMKIT_INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+DEFORMKIT_INLINE constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// A half-open range of indices.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  DEFORMKIT_INLINE constexpr int64_t size() const { return end - begin; }
+};
+
+// Part `index` of [0, total) cut into `parts` ranges whose sizes differ by at most one.
+DEFORMKIT_INLINE constexpr Range even_part(int64_t total, int64_t parts, int64_t index) {
+  const int64_t size = total / parts;
+  const int64_t longer = total % parts;
+  return {index * size + smaller(index, longer), (index + 1) * size + smaller(index + 1, longer)};
+}
+
+}  // namespace deformkit

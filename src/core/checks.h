@@ -1,0 +1,56 @@
+// Checks and message pieces that every operator's validation shares.
+#pragma once
+
+#include <string>
+
+#include "core/arithmetic.h"
+#include "deformkit/error.h"
+#include "deformkit/view.h"
+
+namespace deformkit {
+
+// The largest size, option or element count. No machine holds such a tensor, and it leaves 15 bits
+// for element sizes, borders and corners, so arithmetic on checked sizes cannot overflow.
+inline constexpr int64_t kSizeLimit = int64_t{1} << 48;
+
+// The product of two non-negative numbers, or kSizeLimit + 1 if it is larger than that.
+int64_t capped_product(int64_t a, int64_t b);
+
+const char* dtype_name(DType dtype);
+
+inline std::string to_text(const std::string& text) { return text; }
+inline std::string to_text(const char* text) { return text; }
+inline std::string to_text(int64_t number) { return std::to_string(number); }
+inline std::string to_text(DType dtype) { return dtype_name(dtype); }
+std::string to_text(const Sizes& sizes);
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  return (to_text(parts) + ...);
+}
+
+// Throws Error with the operator's name in front of the message.
+template <class... Parts>
+[[noreturn]] void fail(const char* op, const Parts&... parts) {
+  throw Error(concat(op, ": ", parts...));
+}
+
+// The view has a known dtype and `rank` dimensions, which `layout` names, within kSizeLimit.
+void check_tensor(const char* op, const char* name, const ConstView& view, int rank,
+                  const char* layout);
+
+// The view has exactly these sizes and this dtype, which are those of `model`.
+void check_matches(const char* op, const char* name, const ConstView& view, const char* model,
+                   const Sizes& sizes, DType dtype);
+
+// A tensor of positions or sample weights is float64 if and only if the sampled tensor is.
+void check_coordinate_dtype(const char* op, const char* name, DType dtype, const char* sampled_name,
+                            DType sampled);
+
+// The address and strides of a view whose sizes were checked. A written one has no stride of 0.
+void check_readable(const char* op, const char* name, const ConstView& view);
+void check_writable(const char* op, const char* name, const View& view);
+
+void check_workspace(const char* op, Workspace workspace, int64_t needed_bytes);
+
+}  // namespace deformkit

@@ -1,0 +1,81 @@
+// The validated shape of a deformable convolution. Code below the checks trusts it.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "deformkit/conv.h"
+
+namespace deformkit {
+
+struct ConvAxis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t padding_begin = 0;
+  int64_t padding_end = 0;
+  int64_t dilation = 1;
+
+  DEFORMKIT_INLINE int64_t padded_input() const { return input + padding_begin + padding_end; }
+
+  // Where kernel position `tap` of output position `at` samples when its offset is zero.
+  DEFORMKIT_INLINE int64_t base(int64_t at, int64_t tap) const {
+    return at * stride - padding_begin + tap * dilation;
+  }
+};
+
+// Every size is at least 1, except that the batch may be 0, and none exceeds kSizeLimit. Nor does
+// the number of elements in any tensor, or in one image of it.
+struct ConvShape {
+  int rank = 2;
+  ConvAxis axes[kMaxSpatialRank];  // Those from `rank` on keep their neutral defaults.
+  int64_t batch = 1;
+  int64_t in_channels = 1;
+  int64_t out_channels = 1;
+  int64_t groups = 1;
+  int64_t offset_groups = 1;
+  DType dtype = DType::kFloat32;
+  bool has_bias = false;
+  bool has_mask = false;
+  bool edge_gradient = true;
+
+  DEFORMKIT_INLINE int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+  DEFORMKIT_INLINE int64_t input_pixels() const {
+    return axes[0].input * axes[1].input * axes[2].input;
+  }
+  DEFORMKIT_INLINE int64_t output_pixels() const {
+    return axes[0].output * axes[1].output * axes[2].output;
+  }
+  DEFORMKIT_INLINE int64_t group_inputs() const { return in_channels / groups; }
+  DEFORMKIT_INLINE int64_t group_outputs() const { return out_channels / groups; }
+  DEFORMKIT_INLINE int64_t offset_group_channels() const { return in_channels / offset_groups; }
+  DEFORMKIT_INLINE int corners() const { return 1 << rank; }
+};
+
+// Which gradients a backward pass computes.
+struct WantedGradients {
+  bool input = true;
+  bool offset = true;
+  bool weight = true;
+  bool bias = true;
+  bool mask = true;
+};
+
+// "deform_conv2d" and the like, as errors name the operator.
+const char* conv_name(int rank);
+
+// Checks sizes, dtypes and options, and throws Error on the first fault. Ignores addresses.
+ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options);
+
+Sizes output_sizes(const ConvShape& shape);
+
+// Checks the sizes and dtypes of the gradients that are present. Ignores addresses.
+WantedGradients check_conv_gradients(const ConvShape& shape, const ConvInputs& inputs,
+                                     const ConvGradients& gradients);
+
+// Everything that a back end must check before it runs: the above, and every view's memory.
+ConvShape check_conv_forward(const ConvInputs& inputs, const ConvOptions& options,
+                             const View& output);
+ConvShape check_conv_backward(const ConvInputs& inputs, const ConvOptions& options,
+                              const ConstView& grad_output, const ConvGradients& gradients);
+
+}  // namespace deformkit

@@ -1,0 +1,117 @@
+// Where a sample lands, its corners' weights and its derivatives, for any number of spatial axes.
+// Every back end and every operator takes these rules from here.
+//
+// The functions have no branches, so that a loop over samples vectorises.
+#pragma once
+
+#include "core/portability.h"
+
+namespace deformkit {
+
+// Corner k is the upper neighbour on `axis` if this holds. The last axis varies fastest.
+template <int Rank>
+DEFORMKIT_INLINE constexpr bool is_upper_corner(int corner, int axis) {
+  return ((corner >> (Rank - 1 - axis)) & 1) != 0;
+}
+
+template <int Rank, class Real, class Index>
+struct Sample {
+  // The lower corner, from -1 to size - 1. Meaningless unless the sample is inside.
+  Index cell[Rank];
+  // The way from the lower corner to the upper one, from 0 to 1. Always finite.
+  Real fraction[Rank];
+  // 1 inside the image, 0 outside, NaN if an offset is NaN. Only an inside sample may touch pixels.
+  Real presence;
+
+  DEFORMKIT_INLINE bool inside() const { return presence == Real(1); }
+};
+
+// Locates `base + offset` in an image of `size`. The two are never added in floating point, so the
+// fraction is as exact at x = 10^9 as at x = 0. `Index` must hold |base| and size with two bits to
+// spare.
+template <int Rank, class Real, class Index>
+DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
+                                                  const Real (&offset)[Rank],
+                                                  const Index (&size)[Rank], bool edge_gradient) {
+  constexpr Real kFar = static_cast<Real>(Index{1} << (8 * sizeof(Index) - 2));
+  // An offset this far above a whole number is past it. At -1 only `edge_gradient` admits zero.
+  const Real edge = edge_gradient ? Real(-1) : Real(0);
+  Sample<Rank, Real, Index> sample;
+  Real presence = 1;
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis < Rank; ++axis) {
+    // NaN and infinities fail the comparisons, and become a distance that no image reaches.
+    Real near = offset[axis] > -kFar ? offset[axis] : -kFar;
+    near = near < kFar ? near : -kFar;
+    Index whole = static_cast<Index>(near);
+    whole -= near < static_cast<Real>(whole) ? 1 : 0;
+    sample.cell[axis] = base[axis] + whole;
+    sample.fraction[axis] = near - static_cast<Real>(whole);
+    const Index first_cell = sample.fraction[axis] > edge ? -1 : 0;
+    presence = sample.cell[axis] >= first_cell ? presence : Real(0);
+    presence = sample.cell[axis] < size[axis] ? presence : Real(0);
+  }
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis < Rank; ++axis) {
+    presence = offset[axis] != offset[axis] ? offset[axis] : presence;
+  }
+  sample.presence = presence;
+  return sample;
+}
+
+// `value` inside, exactly 0 outside (even if `value` is not finite), NaN for a NaN offset.
+template <class Real>
+DEFORMKIT_INLINE Real if_present(Real presence, Real value) {
+  const Real product = presence * value;
+  return presence == Real(0) ? Real(0) : product;
+}
+
+// The coefficient of one corner in `scale` times the interpolated value.
+template <int Rank, class Real>
+DEFORMKIT_INLINE Real corner_weight(const Real (&fraction)[Rank], int corner, Real scale) {
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis < Rank; ++axis) {
+    scale *= is_upper_corner<Rank>(corner, axis) ? fraction[axis] : Real(1) - fraction[axis];
+  }
+  return scale;
+}
+
+template <int Rank, class Real>
+struct SampleGradient {
+  Real offset[Rank];
+  Real mask;
+};
+
+// The gradients of a sample's offset and mask. `dots[k]` is the sum over channels of corner k's
+// pixel (0 where there is none) times the gradient of the masked sample.
+template <int Rank, class Real>
+DEFORMKIT_INLINE SampleGradient<Rank, Real> sample_gradient(const Real (&fraction)[Rank],
+                                                            Real presence, Real mask,
+                                                            const Real (&dots)[1 << Rank]) {
+  SampleGradient<Rank, Real> gradient;
+  Real value = 0;
+  DEFORMKIT_UNROLL
+  for (int corner = 0; corner < (1 << Rank); ++corner) {
+    value += corner_weight<Rank>(fraction, corner, dots[corner]);
+  }
+  gradient.mask = if_present(presence, value);
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis < Rank; ++axis) {
+    Real slope = 0;
+    DEFORMKIT_UNROLL
+    for (int corner = 0; corner < (1 << Rank); ++corner) {
+      if (is_upper_corner<Rank>(corner, axis)) continue;
+      Real step = dots[corner | (1 << (Rank - 1 - axis))] - dots[corner];
+      DEFORMKIT_UNROLL
+      for (int other = 0; other < Rank; ++other) {
+        if (other == axis) continue;
+        step *= is_upper_corner<Rank>(corner, other) ? fraction[other] : Real(1) - fraction[other];
+      }
+      slope += step;
+    }
+    gradient.offset[axis] = if_present(presence, mask * slope);
+  }
+  return gradient;
+}
+
+}  // namespace deformkit
