@@ -1,0 +1,20 @@
+# The binding uses only PyTorch's stable ABI and no CPython API, so one build serves every PyTorch
+# from 2.10 on and every Python.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT EXISTS "${torch_root}/include/torch/csrc/stable/device.h")
+  message(FATAL_ERROR "deformkit needs PyTorch 2.10 or later, which ${Python_EXECUTABLE} lacks. "
+                      "Install it with: pip install 'torch>=2.10'")
+endif()
+# Not cached: an isolated build finds PyTorch in a new place each time.
+find_library(torch_cpu_library torch_cpu HINTS ${torch_root}/lib REQUIRED NO_CACHE)
+
+# What the CPU and the CUDA library share.
+add_library(deformkit_binding STATIC conv_call.cpp views.cpp)
+deformkit_target_defaults(deformkit_binding)
+target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_root}/include)
+target_compile_definitions(deformkit_binding PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_libraries(deformkit_binding PUBLIC deformkit ${torch_cpu_library})

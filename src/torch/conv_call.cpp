@@ -1,0 +1,78 @@
+#include "torch/conv_call.h"
+
+#include <algorithm>
+
+#include "core/checks.h"
+#include "core/conv_shape.h"
+
+namespace deformkit::binding {
+namespace {
+
+void check_length(const char* op, const char* name, std::size_t length, int expected,
+                  const char* meaning) {
+  if (length == static_cast<std::size_t>(expected)) return;
+  fail(op, name, " must have ", expected, " values (", meaning, ") but has ",
+       static_cast<int64_t>(length), ".");
+}
+
+ConvOptions read_options(int rank, const ConvArguments& arguments) {
+  const char* op = conv_name(rank);
+  check_length(op, "stride", arguments.stride.size(), rank, "one per spatial axis");
+  check_length(op, "padding", arguments.padding.size(), 2 * rank, "all begins, then all ends");
+  check_length(op, "dilation", arguments.dilation.size(), rank, "one per spatial axis");
+  ConvOptions options{.spatial_rank = rank, .edge_gradient = arguments.edge_gradient};
+  std::copy_n(arguments.stride.begin(), rank, options.stride.begin());
+  std::copy_n(arguments.padding.begin(), rank, options.padding_begin.begin());
+  std::copy_n(arguments.padding.begin() + rank, rank, options.padding_end.begin());
+  std::copy_n(arguments.dilation.begin(), rank, options.dilation.begin());
+  return options;
+}
+
+bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
+}  // namespace
+
+ConvCall::ConvCall(int rank, const ConvArguments& arguments)
+    : arguments_(arguments), op_(conv_name(rank)), options_(read_options(rank, arguments)) {
+  inputs_.input = view("input", arguments.input);
+  inputs_.offset = view("offset", arguments.offset);
+  inputs_.weight = view("weight", arguments.weight);
+  if (is_given(arguments.bias)) inputs_.bias = view("bias", *arguments.bias);
+  if (is_given(arguments.mask)) inputs_.mask = view("mask", *arguments.mask);
+  output_sizes_ = conv_output_sizes(inputs_, options_);
+}
+
+ConstView ConvCall::view(const char* name, const Tensor& tensor) const {
+  return checked_view(op_, name, tensor, "input", arguments_.input);
+}
+
+Tensor ConvCall::allocate_output() const {
+  return allocate(arguments_.input, output_sizes_,
+                  is_channels_last(inputs_.input) || is_channels_last(inputs_.weight));
+}
+
+ConstView ConvCall::grad_output_view(const Tensor& grad_output) const {
+  const ConstView result = view("grad_output", grad_output);
+  check_matches(op_, "grad_output", result, "the output", output_sizes_, inputs_.input.dtype);
+  return result;
+}
+
+AllocatedGradients ConvCall::allocate_gradients(const std::vector<bool>& output_mask) const {
+  check_length(op_, "output_mask", output_mask.size(), 5, "input, offset, weight, bias, mask");
+  ConvGradients views;
+  const auto gradient = [&](int index, const OptionalTensor& tensor,
+                            const std::optional<ConstView>& model, std::optional<View>& view) {
+    if (!output_mask[index] || !model) return allocate(arguments_.input, Sizes{1, {0}}, false);
+    Tensor result = allocate(*tensor, model->sizes, is_channels_last(*model));
+    view = writable_view(result);
+    return result;
+  };
+  GradientTensors tensors{gradient(0, arguments_.input, inputs_.input, views.input),
+                          gradient(1, arguments_.offset, inputs_.offset, views.offset),
+                          gradient(2, arguments_.weight, inputs_.weight, views.weight),
+                          gradient(3, arguments_.bias, inputs_.bias, views.bias),
+                          gradient(4, arguments_.mask, inputs_.mask, views.mask)};
+  return {std::move(tensors), views};
+}
+
+}  // namespace deformkit::binding

@@ -1,0 +1,126 @@
+#include "torch/views.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/checks.h"
+
+namespace deformkit::binding {
+namespace {
+
+// Through the C shim: the C++ accessor throws on dtypes that the stable ABI has no name for.
+std::optional<DType> dtype_of(const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  if (code == aoti_torch_dtype_float32()) return DType::kFloat32;
+  if (code == aoti_torch_dtype_bfloat16()) return DType::kBFloat16;
+  if (code == aoti_torch_dtype_float16()) return DType::kFloat16;
+  if (code == aoti_torch_dtype_float64()) return DType::kFloat64;
+  return std::nullopt;
+}
+
+std::string foreign_dtype_name(const Tensor& tensor) {
+  const std::pair<int32_t, const char*> names[] = {
+      {aoti_torch_dtype_uint8(), "uint8"},         {aoti_torch_dtype_int8(), "int8"},
+      {aoti_torch_dtype_int16(), "int16"},         {aoti_torch_dtype_int32(), "int32"},
+      {aoti_torch_dtype_int64(), "int64"},         {aoti_torch_dtype_bool(), "bool"},
+      {aoti_torch_dtype_complex64(), "complex64"}, {aoti_torch_dtype_complex128(), "complex128"}};
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const auto& [known, name] : names) {
+    if (code == known) return name;
+  }
+  return concat("of another ", static_cast<int64_t>(tensor.element_size()), "-byte dtype");
+}
+
+std::string device_name(const Tensor& tensor) {
+  if (tensor.is_cpu()) return "cpu";
+  return tensor.is_cuda() ? concat("cuda:", tensor.get_device_index()) : "another device";
+}
+
+template <class Memory>
+BasicView<Memory> view_of(const Tensor& tensor, Memory* data, DType dtype) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  // A rank above kMaxRank is kept, for the core to refuse by name.
+  BasicView<Memory> view{data, dtype, Sizes{static_cast<int>(sizes.size())}};
+  const int kept = std::min(view.sizes.rank, kMaxRank);
+  std::copy_n(sizes.begin(), kept, view.sizes.values.begin());
+  std::copy_n(strides.begin(), kept, view.strides.begin());
+  return view;
+}
+
+Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dtype) {
+  int32_t device_type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(model.get(), &device_type));
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(layout.sizes.rank, layout.sizes.values.data(), layout.strides.data(),
+                               dtype, device_type, model.get_device_index(),
+                               &handle) == AOTI_TORCH_SUCCESS) {
+    return Tensor(handle);
+  }
+  // The shim drops the cause, but checked sizes leave only one.
+  fail("deformkit", "out of memory on ", device_name(model),
+       ": could not allocate a tensor of shape ", layout.sizes,
+       ". Use a smaller batch or a smaller input.");
+}
+
+}  // namespace
+
+ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
+                       const char* first_name, const Tensor& first) {
+  if (!tensor.defined()) fail(op, name, " must be a tensor but is None.");
+  if (tensor.is_cpu() != first.is_cpu() || tensor.is_cuda() != first.is_cuda() ||
+      (tensor.is_cuda() && tensor.get_device_index() != first.get_device_index())) {
+    fail(op, name, " is on ", device_name(tensor), " but ", first_name, " is on ",
+         device_name(first), ", and they must be on one device. Move it with .to(", first_name,
+         ".device).");
+  }
+  const std::optional<DType> dtype = dtype_of(tensor);
+  if (!dtype) {
+    fail(op, name, " must be float32, float64, float16 or bfloat16 but is ",
+         foreign_dtype_name(tensor), ". Convert it with .float().");
+  }
+  return view_of(tensor, tensor.const_data_ptr(), *dtype);
+}
+
+View writable_view(const Tensor& tensor) {
+  return view_of(tensor, tensor.mutable_data_ptr(), dtype_of(tensor).value_or(DType::kFloat32));
+}
+
+bool is_channels_last(const ConstView& view) {
+  const int rank = view.sizes.rank;
+  if (rank < 4 || view.strides[1] == 0) return false;
+  // From the channels through the spatial axes, last to first, to the batch, strides must not fall.
+  int64_t least = 0;
+  for (int step = 0; step < rank; ++step) {
+    const int axis = step == 0 ? 1 : (step == rank - 1 ? 0 : rank - step);
+    if (view.sizes[axis] == 0 || view.strides[axis] < least) return false;
+    if (axis == 0 && least == view.strides[1]) return false;
+    least = view.strides[axis] * view.sizes[axis];
+  }
+  return true;
+}
+
+Tensor allocate(const Tensor& model, const Sizes& sizes, bool channels_last) {
+  ConstView layout{nullptr, DType::kFloat32, sizes};
+  int64_t stride = 1;
+  const auto place = [&](int axis) {
+    layout.strides[axis] = stride;
+    stride *= larger(sizes[axis], 1);
+  };
+  if (channels_last) place(1);
+  for (int axis = sizes.rank - 1; axis >= 0; --axis) {
+    if (axis != 1 || !channels_last) place(axis);
+  }
+  int32_t dtype = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(model.get(), &dtype));
+  return allocate_strided(model, layout, dtype);
+}
+
+Tensor allocate_bytes(const Tensor& model, std::size_t bytes) {
+  const ConstView layout{nullptr, DType::kFloat32, Sizes{1, {static_cast<int64_t>(bytes)}}, {1}};
+  return allocate_strided(model, layout, aoti_torch_dtype_uint8());
+}
+
+}  // namespace deformkit::binding

@@ -1,0 +1,33 @@
+// PyTorch tensors as deformkit views, and new tensors from PyTorch's allocator.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstddef>
+#include <optional>
+
+#include "deformkit/view.h"
+
+namespace deformkit::binding {
+
+using torch::stable::Tensor;
+
+// Throws Error unless the tensor is dense, of a supported dtype and on the device of `first`, the
+// operator's first argument, which errors call `first_name`.
+ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
+                       const char* first_name, const Tensor& first);
+
+// The view of a tensor that the binding allocated itself.
+View writable_view(const Tensor& tensor);
+
+// Whether the channels (axis 1) are the innermost axis in memory. Ambiguous strides, as with one
+// channel or one pixel, are read as conv2d reads them.
+bool is_channels_last(const ConstView& view);
+
+// An uninitialised, dense tensor with the dtype and device of `model`.
+Tensor allocate(const Tensor& model, const Sizes& sizes, bool channels_last);
+
+Tensor allocate_bytes(const Tensor& model, std::size_t bytes);
+
+}  // namespace deformkit::binding
