@@ -1,0 +1,112 @@
+"""Decides, call by call, between the fused kernels and the differentiable portable path.
+
+torch.library.register_autograd cannot do this: under it, torch.func.jvp silently gives zeros.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd, is_grad_enabled
+
+from deformkit._checks import ArgumentError
+from deformkit._onnx import is_exporting_onnx
+from deformkit._operator import Operator
+from deformkit._portable import differentiate, is_transformed
+
+
+def _fused_function(operator: Operator) -> type[torch.autograd.Function]:
+    """An autograd function of (options, *tensors)."""
+    forward_op, backward_op = operator.forward_op, operator.backward_op
+
+    def forward(ctx: Any, options: tuple[Any, ...], *tensors: Tensor | None) -> Any:
+        ctx.options = options
+        ctx.save_for_backward(*tensors)
+        with _AutoDispatchBelowAutograd():
+            return forward_op(*tensors, *options)
+
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1:]
+        arguments = (grad_output, *ctx.saved_tensors, *ctx.options, wanted)
+        if is_grad_enabled() or is_transformed(arguments):
+            gradients = backward_op(*arguments)
+        else:
+            with _AutoDispatchBelowAutograd():
+                gradients = backward_op(*arguments)
+        return None, *[found if want else None for found, want in zip(gradients, wanted)]
+
+    name = "".join(word.capitalize() for word in operator.name.split("_"))
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name, (torch.autograd.Function,), methods)
+
+
+def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
+    """The forward operator's kernel at the Autograd key."""
+    op, count = operator.forward_op, len(operator.tensors)
+    apply = _fused_function(operator).apply
+
+    def kernel(*arguments: Any) -> Any:
+        # A program that was exported earlier meets the ONNX exporter here, as it is retraced.
+        if type(arguments[0]) is not Tensor and is_exporting_onnx() and not _is_legacy_export():
+            return operator.onnx(*arguments)
+        if is_transformed(arguments):
+            operator.check(*arguments)
+            with torch._C._DisableAutocast():
+                return operator.portable(*arguments)
+        if is_grad_enabled() and _any_requires_grad(*arguments[:count]):
+            return apply(arguments[count:], *arguments[:count])
+        with _AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    return kernel
+
+
+def _is_legacy_export() -> bool:
+    return not torch.onnx._internal.exporter._flags._is_onnx_exporting
+
+
+def backward_kernel(operator: Operator) -> Callable[..., tuple[Tensor, ...]]:
+    """The backward operator's kernel at the Autograd key."""
+    op = operator.backward_op
+
+    def kernel(*given: Any) -> Any:
+        if not is_transformed(given) and not (is_grad_enabled() and _any_requires_grad(*given)):
+            with _AutoDispatchBelowAutograd():
+                return op(*given)
+        grad_output, *arguments, output_mask = given
+        unwanted = operator.empty_gradients(grad_output, *arguments, [False] * len(output_mask))
+        gradients = differentiate(operator.portable, arguments, output_mask, grad_output)
+        return tuple(empty if found is None else found for found, empty in zip(gradients, unwanted))
+
+    return kernel
+
+
+def entry_point(operator: Operator, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """What a public function calls outside TorchScript, with the operator's arguments."""
+    op = operator.forward_op
+    is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+    has_torch_function, is_tracing = torch._C._has_torch_function, torch._C._is_tracing
+    is_autocasting = torch._C._is_any_autocast_enabled
+    is_in_torch_func = torch._C._are_functorch_transforms_active
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling():
+            return op(*arguments)
+        try:
+            if has_torch_function(arguments) or is_tracing():
+                return operator.onnx(*arguments) if is_exporting_onnx() else op(*arguments)
+            if not getattr(arguments[0], "is_cpu", False) or is_autocasting() or is_in_torch_func():
+                return op(*arguments)
+            # Nothing stands above autograd, so a round trip through the dispatcher can be spared.
+            return kernel(*arguments)
+        except ArgumentError:
+            raise
+        except RuntimeError as error:
+            failure = error
+        # C++ can raise only RuntimeError; the shape rule's error is a ValueError as well.
+        if not is_autocasting() and not is_tracing():
+            operator.check(*arguments)
+        raise failure
+
+    return call

@@ -1,0 +1,91 @@
+"""The convolution's ONNX forms. ONNX Runtime runs the DeformConv node in 2D only."""
+
+import math
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.onnx import symbolic_helper
+
+from deformkit._conv_portable import tap_positions
+from deformkit._conv_shape import Geometry
+from deformkit._onnx import require_opset
+from deformkit._portable import widened
+
+
+def _attributes(
+    channels: int, offset_channels: int, weight_shape: Sequence[int], *options: Sequence[int]
+) -> dict[str, Any]:
+    kernel = [index(size) for size in weight_shape[2:]]
+    return {
+        "group": index(channels // weight_shape[1]),
+        "offset_group": index(offset_channels // (2 * math.prod(kernel))),
+        "kernel_shape": kernel,
+        **dict(zip(("strides", "pads", "dilations"), map(list, options), strict=True)),
+    }
+
+
+def _node_2d(*arguments: Any) -> Tensor:
+    if torch.jit.is_tracing():
+        return torch.ops.deformkit.deform_conv2d(*arguments)  # type: ignore[no-any-return]
+    input, offset, weight, bias, mask, *options, _ = arguments
+    output = Geometry(input.shape[2:], weight.shape[2:], *options).output
+    # The node takes one dtype, and only widening leaves the offsets as they are.
+    tensors = [input, weight, offset, bias, mask]
+    mixed = any(tensor is not None and tensor.dtype != input.dtype for tensor in tensors)
+    dtype = torch.float32 if mixed else input.dtype
+    if bias is None:
+        tensors[3] = weight.new_zeros(weight.shape[0])
+    return torch.onnx.ops.symbolic(
+        "DeformConv",
+        [tensor.to(dtype) for tensor in tensors if tensor is not None],
+        _attributes(input.shape[1], offset.shape[1], weight.shape, *options),
+        dtype=dtype,
+        shape=[input.shape[0], weight.shape[0], *output],
+    ).to(input.dtype)
+
+
+def _as_one_row(*arguments: Any) -> Tensor:
+    input, offset, weight, bias, mask, stride, padding, dilation, edge_gradient = arguments
+    offset = torch.stack([torch.zeros_like(offset), offset], 2)
+    offset = offset.reshape(offset.shape[0], 2 * index(offset.shape[1]), 1, offset.shape[3])
+    tensors = (input.unsqueeze(2), offset, weight.unsqueeze(2), bias)
+    options = ([1, stride[0]], [0, padding[0], 0, padding[1]], [1, dilation[0]], edge_gradient)
+    return _node_2d(*tensors, None if mask is None else mask.unsqueeze(2), *options).squeeze(2)
+
+
+def _through_grid_sample(*arguments: Any) -> Tensor:
+    input, offset, weight, bias, mask, stride, padding, dilation, _ = arguments
+    kernel = [index(size) for size in weight.shape[2:]]
+    geometry = Geometry(input.shape[2:], kernel, stride, padding, dilation)
+    batch, channels, taps = input.shape[0], index(input.shape[1]), math.prod(kernel)
+    offset_groups, pixels = index(offset.shape[1]) // (3 * taps), math.prod(geometry.output)
+
+    shifts = widened(offset).reshape(batch * offset_groups, taps, 3, pixels)
+    bases = tap_positions(geometry, torch.arange(pixels, device=input.device))
+    # GridSample wants (x, y, z) with the volume from -1 to 1. Far samples must stay finite.
+    grid = [
+        ((2 * (bases[axis].t() + shifts[:, :, axis]) + 1) / geometry.input[axis] - 1).clamp(-3, 3)
+        for axis in (2, 1, 0)
+    ]
+    volumes = widened(input).reshape(-1, channels // offset_groups, *geometry.input)
+    samples = F.grid_sample(volumes, torch.stack(grid, -1).unsqueeze(1), align_corners=False)
+    if mask is not None:
+        samples = samples * widened(mask).reshape(-1, 1, 1, taps, pixels)
+    return F.conv3d(
+        samples.reshape(batch, channels * taps, *geometry.output),
+        widened(weight).reshape(index(weight.shape[0]), -1, 1, 1, 1),
+        None if bias is None else widened(bias),
+        groups=channels // index(weight.shape[1]),
+    ).to(input.dtype)
+
+
+def onnx_conv(rank: int, *arguments: Any) -> Tensor:
+    if rank == 3:
+        require_opset("deform_conv3d", "a 3D GridSample", 20)
+        return _through_grid_sample(*arguments)
+    require_opset(f"deform_conv{rank}d", "DeformConv", 19)
+    return _node_2d(*arguments) if rank == 2 else _as_one_row(*arguments)

@@ -1,0 +1,54 @@
+"""Finds and loads the compiled libraries, and reports it when a device has to do without."""
+
+import warnings
+from pathlib import Path
+
+import torch
+
+import deformkit
+
+_load_failures: dict[str, str] = {}
+_warned_devices: set[str] = set()
+
+
+class FallbackWarning(RuntimeWarning):
+    """A device that should have native kernels runs the much slower portable path."""
+
+
+def load_library(device_type: str) -> bool:
+    """Loads the kernels for "cpu" or "cuda". A failure is reported when they are first missed."""
+    name = f"libdeformkit_{device_type}.so"
+    # An editable install keeps the sources and the libraries in different folders.
+    paths = [path for folder in deformkit.__path__ if (path := Path(folder, name)).is_file()]
+    if not paths:
+        _load_failures[device_type] = f"this installation lacks {name}: reinstall deformkit"
+        return False
+    try:
+        torch.ops.load_library(str(paths[0]))
+    except OSError as error:
+        _load_failures[device_type] = f"{paths[0]} does not load ({error.__cause__ or error})"
+        return False
+    return True
+
+
+def load_failure(device_type: str) -> str | None:
+    """Why `load_library` failed, if it did."""
+    return _load_failures.get(device_type)
+
+
+def warn_fallback(device_type: str, cause: str) -> None:
+    """Warns once per device type, or raises every time if the warning is filtered as an error."""
+    if device_type not in _warned_devices:
+        warnings.warn(
+            f"deformkit runs its slow portable path on {device_type}, because {cause}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        _warned_devices.add(device_type)
+
+
+def warn_if_kernels_expected(device: torch.device) -> None:
+    """Devices for which no kernels exist, ROCm among them, take the portable path in silence."""
+    if device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None):
+        cause = load_failure(device.type) or "its library has no kernel for this operator"
+        warn_fallback(device.type, cause)
