@@ -1,4 +1,4 @@
-"""Turns the public functions' options into the operators' lists. All of it compiles to TorchScript."""
+"""Turns the public functions' options into the operators' lists, in TorchScript too."""
 
 from operator import index
 from typing import Any, List, Tuple, Union
@@ -19,9 +19,9 @@ def _integers(op: str, name: str, value: Any, rank: int) -> list[int]:
             return [index(item) for item in value]
         return [index(value)] * rank
     except TypeError:
+        found = "a tensor" if isinstance(value, Tensor) else repr(value)
         raise ArgumentError(
-            f"{op}: {name} must be an integer, or one for each spatial axis, but is "
-            f"{'a tensor' if isinstance(value, Tensor) else repr(value)}. "
+            f"{op}: {name} must be an integer, or one for each spatial axis, but is {found}. "
             "Check the order of the arguments."
         ) from None
 
@@ -34,11 +34,11 @@ def per_axis(op: str, name: str, value: Padding, rank: int) -> list[int]:
         values = _integers(op, name, value, rank)
     elif isinstance(value, list):
         values = value
-    elif torch.jit.isinstance(value, Tuple[int]):
-        values = list(value)  # type: ignore[arg-type]
-    elif torch.jit.isinstance(value, Tuple[int, int]):
-        values = list(value)  # type: ignore[arg-type]
-    elif torch.jit.isinstance(value, Tuple[int, int, int]):
+    elif (
+        torch.jit.isinstance(value, Tuple[int])
+        or torch.jit.isinstance(value, Tuple[int, int])
+        or torch.jit.isinstance(value, Tuple[int, int, int])
+    ):
         values = list(value)  # type: ignore[arg-type]
     if len(values) != rank:
         raise ArgumentError(
@@ -60,7 +60,7 @@ def named_padding(
             f"{op}: padding='same' needs stride 1 but the stride is {stride}. "
             "Give the padding in pixels."
         )
-    totals = [gap * (size - 1) for size, gap in zip(kernel, dilation)]
+    totals = [dilation[axis] * (size - 1) for axis, size in enumerate(kernel)]
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 

@@ -34,7 +34,9 @@ def _fused_function(operator: Operator) -> type[torch.autograd.Function]:
         else:
             with _AutoDispatchBelowAutograd():
                 gradients = backward_op(*arguments)
-        return None, *[found if want else None for found, want in zip(gradients, wanted)]
+        return None, *[
+            found if want else None for found, want in zip(gradients, wanted, strict=True)
+        ]
 
     name = "".join(word.capitalize() for word in operator.name.split("_"))
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -77,7 +79,10 @@ def backward_kernel(operator: Operator) -> Callable[..., tuple[Tensor, ...]]:
         grad_output, *arguments, output_mask = given
         unwanted = operator.empty_gradients(grad_output, *arguments, [False] * len(output_mask))
         gradients = differentiate(operator.portable, arguments, output_mask, grad_output)
-        return tuple(empty if found is None else found for found, empty in zip(gradients, unwanted))
+        return tuple(
+            empty if found is None else found
+            for found, empty in zip(gradients, unwanted, strict=True)
+        )
 
     return kernel
 

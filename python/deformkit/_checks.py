@@ -1,4 +1,4 @@
-"""Tensor checks for the shape rules. They mirror src/core/checks.cpp, for calls that never reach it.
+"""Tensor checks that mirror src/core/checks.cpp, for calls that never reach it.
 
 A test on a symbolic size fails only if it fails for every value, so a shape rule adds no guard to
 a compiled or exported program. The kernel checks the real sizes when it runs.
@@ -123,7 +123,9 @@ def check_coordinate_dtype(
 
 def check_grad_output(op: str, gradient: Tensor, sizes: Sequence[int], first: Tensor) -> None:
     check_tensor(op, "grad_output", gradient, "input", first)
-    if gradient.dim() != len(sizes) or any(surely(a != b) for a, b in zip(gradient.shape, sizes)):
+    if gradient.dim() != len(sizes) or any(
+        surely(a != b) for a, b in zip(gradient.shape, sizes, strict=True)
+    ):
         fail(
             op,
             f"grad_output has shape {shape_text(gradient.shape)} but must have the shape of the "

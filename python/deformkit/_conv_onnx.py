@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.onnx import symbolic_helper
 
 from deformkit._conv_portable import tap_positions
 from deformkit._conv_shape import Geometry

@@ -53,7 +53,8 @@ class Geometry(NamedTuple):
             padding += f" before and {_option_text(self.ends)} after"
         return (
             f"input {extent_text(self.input)}, kernel {extent_text(self.kernel)}, stride "
-            f"{_option_text(self.stride)}, padding {padding}, dilation {_option_text(self.dilation)}"
+            f"{_option_text(self.stride)}, padding {padding}, "
+            f"dilation {_option_text(self.dilation)}"
         )
 
 

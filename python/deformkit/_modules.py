@@ -26,7 +26,8 @@ def _check_divides(layer: str, name: str, groups: int, channels_name: str, chann
     if channels % groups != 0:
         fail(
             layer,
-            f"{channels_name} must be divisible by {name}, but {groups} does not divide {channels}.",
+            f"{channels_name} must be divisible by {name}, "
+            f"but {groups} does not divide {channels}.",
         )
 
 
@@ -87,7 +88,8 @@ class _DeformConv(nn.Module):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def extra_repr(self) -> str:
-        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
+        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
+        text += f", stride={self.stride}"
         defaults = {"padding": (0,) * self._rank, "dilation": (1,) * self._rank, "groups": 1}
         for name, default in defaults.items():
             if getattr(self, name) != default:
@@ -96,7 +98,7 @@ class _DeformConv(nn.Module):
 
 
 class _Predictor(nn.Module):
-    """Computes (offset, mask). It is no nn.Conv2d, so loops that initialise those leave it at zero."""
+    """Computes (offset, mask). It is no nn.Conv2d, so loops that initialise those skip it."""
 
     def __init__(
         self, layer: _DeformConv, channels: int, offset_groups: int, modulated: bool
@@ -131,7 +133,7 @@ class _Predictor(nn.Module):
 
 
 def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int) -> Tensor:
-    """The predictor's input. Its own errors would speak of a convolution that the user never made."""
+    """The predictor's input. Its own errors would speak of a convolution unknown to the user."""
     source = input if guide is None else guide
     if torch.jit.is_tracing():
         return source
@@ -144,7 +146,7 @@ def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int
     if source.shape[1] != channels:
         raise ArgumentError(
             f"{layer}: {name} has {source.shape[1]} channels but the offsets are predicted from "
-            f"{channels}. That number is guide_channels, or in_channels for a layer without a guide."
+            f"{channels}. That number is guide_channels, which defaults to in_channels."
         )
     if guide is not None and (
         guide.shape[0] != input.shape[0] or guide.shape[2:] != input.shape[2:]

@@ -97,7 +97,7 @@ class Operator:
 
 @contextlib.contextmanager
 def _autograd_restored() -> Iterator[None]:
-    """A kernel runs with autograd switched off in the dispatcher; leaving inference mode undoes it."""
+    """Kernels run with autograd's dispatch keys off. Leaving inference mode turns them on."""
     with (
         torch.inference_mode(False),
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
