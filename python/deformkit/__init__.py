@@ -2,6 +2,7 @@
 
 from deformkit import _library
 from deformkit._conv import deform_conv1d, deform_conv2d, deform_conv3d
+from deformkit._convert import convert
 from deformkit._modules import (
     DeformConv1d,
     DeformConv2d,
@@ -10,6 +11,8 @@ from deformkit._modules import (
     PackedDeformConv2d,
     PackedDeformConv3d,
 )
+from deformkit._offset_report import offset_report
+from deformkit._points import offset_from_flow, sampling_points
 
 __all__ = [
     "DeformConv1d",
@@ -18,9 +21,13 @@ __all__ = [
     "PackedDeformConv1d",
     "PackedDeformConv2d",
     "PackedDeformConv3d",
+    "convert",
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
+    "offset_from_flow",
+    "offset_report",
+    "sampling_points",
 ]
 
 _library.load_library("cpu")
