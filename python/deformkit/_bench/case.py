@@ -1,0 +1,92 @@
+"""What the benchmark needs to know about an operator. A new operator subclasses `Case`."""
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+OURS = "deformkit"
+FORWARD = "forward"
+TRAINING = "forward+backward"
+PASSES = (FORWARD, TRAINING)
+
+Tensors = dict[str, Tensor]
+Call = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a case is run."""
+
+    device: str = "cpu"
+    dtype: str = "float32"
+    threads: int = 2
+    channels_last: bool = False
+    avx2_only: bool = False
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """One library's way to compute a case."""
+
+    name: str
+    # Takes the case, its tensors and the settings. The call it returns is what gets timed.
+    prepare: Callable[..., Call]
+    # A peer needs these modules. It runs in a process of its own, where it is free to crash.
+    modules: tuple[str, ...] = ()
+    # Slow imports that start no thread, so that processes can be forked after them.
+    preloads: tuple[str, ...] = ()
+    # False for a yardstick that computes something else, as a dense convolution does.
+    same_results: bool = True
+    passes: tuple[str, ...] = PASSES
+    supports: Callable[[Settings], bool] = lambda settings: True
+
+    @property
+    def is_peer(self) -> bool:
+        return bool(self.modules)
+
+    def can_run(self, settings: Settings) -> bool:
+        return self.supports(settings) and all(map(importlib.util.find_spec, self.modules))
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    """One operator at one size. Cases travel between processes, so they hold no tensors."""
+
+    name: str
+    # The class of layers that it belongs to. Each class gets a table of its own.
+    group: str
+    batch: int
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The sizes, in a few characters."""
+
+    @abstractmethod
+    def contestants(self) -> Sequence[Contestant]:
+        """Ours (named `OURS`), then the yardstick, then any peers."""
+
+    @abstractmethod
+    def tensors(self, settings: Settings) -> Tensors:
+        """The arguments, the same in every process. Each floating-point one gets a gradient."""
+
+    @abstractmethod
+    def miniature(self) -> "Case":
+        """A case that takes no time or memory, to load a library's code with."""
+
+    def planned_scratch(self, tensors: Tensors) -> tuple[int, int] | None:
+        """The bytes of scratch that our CPU kernels ask for, forward and backward, if they say."""
+        return None
+
+
+def per_image(batch: int, make: Callable[[int], Tensor]) -> Tensor:
+    """`make(n)` gives n images. Two are made and repeated: gigabytes of noise take seconds."""
+    images = make(min(batch, 2))
+    return images if batch <= 2 else images[torch.arange(batch) % 2]
