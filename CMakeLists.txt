@@ -19,6 +19,7 @@ target_include_directories(deformkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_compile_features(deformkit PUBLIC cxx_std_20)
 
 add_subdirectory(src/core)
+add_subdirectory(src/cpu)
 if(DEFORMKIT_BUILD_TORCH)
   add_subdirectory(src/torch)
 endif()

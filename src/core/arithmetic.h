@@ -35,4 +35,9 @@ DEFORMKIT_INLINE constexpr Range even_part(int64_t total, int64_t parts, int64_t
   return {index * size + smaller(index, longer), (index + 1) * size + smaller(index + 1, longer)};
 }
 
+// Part `index` of [0, total) cut into ranges of `size`, the last one shorter.
+DEFORMKIT_INLINE constexpr Range sized_part(int64_t total, int64_t size, int64_t index) {
+  return {index * size, smaller((index + 1) * size, total)};
+}
+
 }  // namespace deformkit

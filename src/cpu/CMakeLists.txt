@@ -1,0 +1,43 @@
+target_sources(deformkit PRIVATE
+  backward_plan.cpp
+  channel_layout.cpp
+  conv.cpp
+  conv_driver.cpp
+  conv_plan.cpp
+  forward_plan.cpp
+  machine.cpp
+  pixel_tensor.cpp
+  scheduler.cpp
+  staged_layout.cpp)
+
+set(kernel_sources kernels/conv.cpp)
+
+# Compiles the kernels once more, into a namespace of their own.
+function(deformkit_add_kernels name enumerator)
+  set(target deformkit_kernels_${name})
+  add_library(${target} OBJECT ${kernel_sources})
+  deformkit_target_defaults(${target})
+  target_compile_definitions(${target} PRIVATE DEFORMKIT_ISA_NAMESPACE=${name}
+                                               DEFORMKIT_ISA=${enumerator})
+  # Optimised in every build type: unoptimised, shared inline functions would be emitted with this
+  # set's instructions. Without traps, loops with comparisons vectorise; results do not change.
+  if(DEFORMKIT_SANITIZE)
+    set(level -O1)
+  else()
+    set(level -O3)
+  endif()
+  target_compile_options(${target} PRIVATE ${level} -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_sources(deformkit PRIVATE $<TARGET_OBJECTS:${target}>)
+  set_property(GLOBAL APPEND PROPERTY DEFORMKIT_KERNEL_SETS ${name})
+endfunction()
+
+deformkit_add_kernels(portable kPortable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(deformkit PRIVATE DEFORMKIT_X86_KERNELS)
+  deformkit_add_kernels(avx2 kAvx2 -mavx2 -mfma)
+  deformkit_add_kernels(avx512 kAvx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma
+                        -mprefer-vector-width=512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  target_compile_definitions(deformkit PRIVATE DEFORMKIT_NEON_KERNELS)
+  deformkit_add_kernels(neon kNeon)
+endif()

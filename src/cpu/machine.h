@@ -1,0 +1,45 @@
+// What the planners know about the CPU.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "deformkit/cpu.h"
+
+namespace deformkit::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kKiB = 1024;
+inline constexpr int64_t kMiB = 1024 * kKiB;
+
+constexpr int vector_bytes(Isa isa) {
+  if (isa == Isa::kAvx512) return 64;
+  return isa == Isa::kAvx2 ? 32 : 16;
+}
+
+// The width of the multiply's register block. Six rows of four vectors take 24 of 32 registers,
+// and six rows of two take 12 of 16; the rest hold the operands.
+constexpr int block_vectors(Isa isa) { return isa == Isa::kAvx512 || isa == Isa::kNeon ? 4 : 2; }
+
+struct Machine {
+  Isa isa = Isa::kPortable;
+  int threads = 1;
+  bool bf16_dot = false;
+  // Per core. The defaults serve where the system does not tell.
+  int64_t l1_bytes = 32 * kKiB;
+  int64_t l2_bytes = 512 * kKiB;
+
+  // The rest is the same on every machine. Tests shrink it, so that small calls take every path.
+
+  // The work that makes another thread worth waking: about 15 microseconds, several times what
+  // waking it and moving the data to it cost.
+  double cycles_per_worker = 40e3;
+  // Small images are staged together, so that tiles run across them, up to this size for every
+  // eight workers.
+  int64_t chunk_bytes = 4 * kMiB;
+  // What a backward task may keep for the end of a round.
+  int64_t round_bytes = 768 * kKiB;
+};
+
+// This CPU, as `context` uses it. Throws Error if the context cannot run here.
+Machine this_machine(const char* op, const Context& context);
+
+}  // namespace deformkit::cpu
