@@ -1,6 +1,7 @@
 // The CPU kernels of torch.ops.deformkit.deform_conv*d. Python defines the schemas.
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
 #include <string>
 
 #include "core/conv_shape.h"
@@ -43,6 +44,39 @@ GradientTensors backward(const Tensor& grad_output, const Tensor& input, const T
   return std::move(gradients.tensors);
 }
 
+// The spatial rank follows from `stride`, which the call then checks against the tensors.
+ConvCall call_of_any_rank(const ConvArguments& arguments) {
+  const auto rank =
+      static_cast<int>(std::clamp<std::size_t>(arguments.stride.size(), 1, kMaxSpatialRank));
+  return {rank, arguments};
+}
+
+std::string explain(const Tensor& input, const Tensor& offset, const Tensor& weight,
+                    const OptionalTensor& bias, const OptionalTensor& mask, const Integers& stride,
+                    const Integers& padding, const Integers& dilation, bool edge_gradient) {
+  const ConvCall call = call_of_any_rank(
+      {input, offset, weight, bias, mask, stride, padding, dilation, edge_gradient});
+  return cpu::explain_conv(call.inputs(), call.options(), cpu_context());
+}
+
+// Of the forward pass, and of a backward pass that computes every gradient.
+std::tuple<int64_t, int64_t> workspace_bytes(const Tensor& input, const Tensor& offset,
+                                             const Tensor& weight, const OptionalTensor& bias,
+                                             const OptionalTensor& mask, const Integers& stride,
+                                             const Integers& padding, const Integers& dilation,
+                                             bool edge_gradient) {
+  const ConvCall call = call_of_any_rank(
+      {input, offset, weight, bias, mask, stride, padding, dilation, edge_gradient});
+  const ConvInputs& inputs = call.inputs();
+  const auto shaped = [](const std::optional<ConstView>& view) {
+    return view ? std::optional(View{nullptr, view->dtype, view->sizes}) : std::nullopt;
+  };
+  const ConvGradients gradients{shaped(inputs.input), shaped(inputs.offset), shaped(inputs.weight),
+                                shaped(inputs.bias), shaped(inputs.mask)};
+  return {cpu::conv_forward_workspace(inputs, call.options(), cpu_context()),
+          cpu::conv_backward_workspace(inputs, call.options(), gradients, cpu_context())};
+}
+
 template <int Rank>
 void register_rank(torch::stable::detail::StableLibrary& library) {
   const std::string name = conv_name(Rank);
@@ -52,7 +86,17 @@ void register_rank(torch::stable::detail::StableLibrary& library) {
 
 }  // namespace
 
+STABLE_TORCH_LIBRARY_FRAGMENT(deformkit, library) {
+  const std::string arguments =
+      "(Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask, int[] stride, "
+      "int[] padding, int[] dilation, bool edge_gradient)";
+  library.def(("_explain_conv_cpu" + arguments + " -> str").c_str());
+  library.def(("_conv_workspace_cpu" + arguments + " -> (int, int)").c_str());
+}
+
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CPU, library) {
+  library.impl("_explain_conv_cpu", TORCH_BOX(&explain));
+  library.impl("_conv_workspace_cpu", TORCH_BOX(&workspace_bytes));
   register_rank<1>(library);
   register_rank<2>(library);
   register_rank<3>(library);
