@@ -1,0 +1,22 @@
+# Tensors, random cases and the fp64 reference, for the tests of every back end.
+add_library(deformkit_test_support STATIC conv_problem.cpp host_tensor.cpp reference.cpp)
+deformkit_target_defaults(deformkit_test_support)
+target_include_directories(deformkit_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+add_executable(deformkit_cpu_tests conv_kernels_test.cpp)
+deformkit_target_defaults(deformkit_cpu_tests)
+target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
+                                                  Threads::Threads)
+add_test(NAME cpu COMMAND deformkit_cpu_tests)
+
+if(NOT DEFORMKIT_SANITIZE)
+  get_property(kernel_sets GLOBAL PROPERTY DEFORMKIT_KERNEL_SETS)
+  foreach(name IN LISTS kernel_sets)
+    add_test(NAME kernel_symbols_${name}
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAMESPACE=${name}
+                     "-DOBJECTS=$<TARGET_OBJECTS:deformkit_kernels_${name}>"
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_kernel_symbols.cmake)
+  endforeach()
+endif()
