@@ -34,11 +34,12 @@ def per_axis(op: str, name: str, value: Padding, rank: int) -> list[int]:
         values = _integers(op, name, value, rank)
     elif isinstance(value, list):
         values = value
-    elif (
-        torch.jit.isinstance(value, Tuple[int])
-        or torch.jit.isinstance(value, Tuple[int, int])
-        or torch.jit.isinstance(value, Tuple[int, int, int])
-    ):
+    # TorchScript reads a tuple only in a branch that fixes its length.
+    elif torch.jit.isinstance(value, Tuple[int]):  # noqa: SIM114
+        values = list(value)  # type: ignore[arg-type]
+    elif torch.jit.isinstance(value, Tuple[int, int]):  # noqa: SIM114
+        values = list(value)  # type: ignore[arg-type]
+    elif torch.jit.isinstance(value, Tuple[int, int, int]):
         values = list(value)  # type: ignore[arg-type]
     if len(values) != rank:
         raise ArgumentError(
@@ -73,6 +74,6 @@ def conv_options(
         # A weight of the wrong rank is left for the operator to refuse.
         kernel = [1] * rank
         if isinstance(weight, Tensor) and weight.dim() == rank + 2:
-            kernel = per_axis(op, "kernel", weight.shape[2:], rank)
+            kernel = per_axis(op, "kernel", list(weight.shape[2:]), rank)
         return strides, named_padding(op, padding, kernel, strides, dilations), dilations
     return strides, per_axis(op, "padding", padding, rank) * 2, dilations

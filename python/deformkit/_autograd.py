@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd, is_grad_enabled
 
 from deformkit._checks import ArgumentError
-from deformkit._onnx import is_exporting_onnx
+from deformkit._onnx import is_exporting_onnx, is_retracing_for_onnx
 from deformkit._operator import Operator
 from deformkit._portable import differentiate, is_transformed
 
@@ -50,7 +50,7 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
 
     def kernel(*arguments: Any) -> Any:
         # A program that was exported earlier meets the ONNX exporter here, as it is retraced.
-        if type(arguments[0]) is not Tensor and is_exporting_onnx() and not _is_legacy_export():
+        if type(arguments[0]) is not Tensor and is_retracing_for_onnx(arguments[0]):
             return operator.onnx(*arguments)
         if is_transformed(arguments):
             operator.check(*arguments)
@@ -62,10 +62,6 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
             return op(*arguments)
 
     return kernel
-
-
-def _is_legacy_export() -> bool:
-    return not torch.onnx._internal.exporter._flags._is_onnx_exporting
 
 
 def backward_kernel(operator: Operator) -> Callable[..., tuple[Tensor, ...]]:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.onnx import symbolic_helper
 
+from deformkit._checks import fail
 from deformkit._conv_portable import tap_positions
 from deformkit._conv_shape import Geometry
 from deformkit._onnx import require_opset
@@ -28,23 +30,47 @@ def _attributes(
 
 
 def _node_2d(*arguments: Any) -> Tensor:
-    if torch.jit.is_tracing():
-        return torch.ops.deformkit.deform_conv2d(*arguments)  # type: ignore[no-any-return]
-    input, offset, weight, bias, mask, *options, _ = arguments
-    output = Geometry(input.shape[2:], weight.shape[2:], *options).output
+    tensors, options, result_dtype = arguments[:5], arguments[5:8], arguments[0].dtype
     # The node takes one dtype, and only widening leaves the offsets as they are.
-    tensors = [input, weight, offset, bias, mask]
-    mixed = any(tensor is not None and tensor.dtype != input.dtype for tensor in tensors)
-    dtype = torch.float32 if mixed else input.dtype
-    if bias is None:
-        tensors[3] = weight.new_zeros(weight.shape[0])
-    return torch.onnx.ops.symbolic(
-        "DeformConv",
-        [tensor.to(dtype) for tensor in tensors if tensor is not None],
-        _attributes(input.shape[1], offset.shape[1], weight.shape, *options),
-        dtype=dtype,
-        shape=[input.shape[0], weight.shape[0], *output],
-    ).to(input.dtype)
+    if any(tensor is not None and tensor.dtype != result_dtype for tensor in tensors):
+        tensors = tuple(None if tensor is None else tensor.float() for tensor in tensors)
+    input, offset, weight, bias, mask = tensors
+    if torch.jit.is_tracing():
+        output: Tensor = torch.ops.deformkit.deform_conv2d(*tensors, *arguments[5:])
+    else:
+        if bias is None and mask is not None:
+            bias = weight.new_zeros(weight.shape[0])
+        size = Geometry(input.shape[2:], weight.shape[2:], *options).output
+        output = torch.onnx.ops.symbolic(
+            "DeformConv",
+            [tensor for tensor in (input, weight, offset, bias, mask) if tensor is not None],
+            _attributes(input.shape[1], offset.shape[1], weight.shape, *options),
+            dtype=input.dtype,
+            shape=[input.shape[0], weight.shape[0], *size],
+        )
+    return output if output.dtype == result_dtype else output.to(result_dtype)
+
+
+def _traced_node_2d(graph: Any, *arguments: Any) -> Any:
+    """`_node_2d` for the TorchScript-based exporter."""
+    input, offset, weight, bias, mask = arguments[:5]
+    options = [symbolic_helper._parse_arg(option, "is") for option in arguments[5:8]]
+    require_opset("deform_conv2d", "DeformConv", 19)
+    channels, offset_channels = (
+        symbolic_helper._get_tensor_dim_size(v, 1) for v in (input, offset)
+    )
+    weight_shape = symbolic_helper._get_tensor_sizes(weight) or [None]
+    if None in (channels, offset_channels, *weight_shape):
+        fail("deform_conv2d", "ONNX needs the channel counts. Export with dynamo=True.")
+    attributes = _attributes(channels, offset_channels, weight_shape, *options)
+    values = [input, weight, offset, bias, mask]
+    dtypes = {value.type().dtype() for value in values if not symbolic_helper._is_none(value)}
+    if len(dtypes - {None}) > 1:
+        fail("deform_conv2d", "ONNX needs one dtype for all five tensors. Export with dynamo=True.")
+    return graph.op("DeformConv", *values, **{f"{name}_i": v for name, v in attributes.items()})
+
+
+torch.onnx.register_custom_op_symbolic("deformkit::deform_conv2d", _traced_node_2d, 9)
 
 
 def _as_one_row(*arguments: Any) -> Tensor:

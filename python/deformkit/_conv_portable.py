@@ -12,7 +12,13 @@ from deformkit._portable import in_chunks, pixel_table, sample, widened
 
 
 def _coordinates(numbers: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    return [numbers // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+    """Undoes row-major numbering, without %, which does not export to ONNX with a dynamic size."""
+    coordinates: list[Tensor] = []
+    for size in reversed(sizes[1:]):
+        quotient = numbers // size
+        coordinates.insert(0, numbers - quotient * size)
+        numbers = quotient
+    return [numbers, *coordinates]
 
 
 def tap_positions(geometry: Geometry, pixels: Tensor) -> list[Tensor]:

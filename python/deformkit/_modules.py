@@ -233,13 +233,18 @@ class _PackedDeformConv(_DeformConv):
                 f"padding_mode must be 'zeros' but is {conv.padding_mode!r}. Pad the input with "
                 "F.pad, and use a convolution without padding.",
             )
-        geometry: Any = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+        names = (
+            "in_channels",
+            "out_channels",
+            "kernel_size",
+            "stride",
+            "padding",
+            "dilation",
+            "groups",
+        )
         # On the meta device, initialisation draws no random numbers.
         layer = cls(
-            conv.in_channels,
-            conv.out_channels,
-            *geometry,
-            groups=conv.groups,
+            **{name: getattr(conv, name) for name in names},
             bias=conv.bias is not None,
             offset_groups=offset_groups,
             modulated=modulated,

@@ -4,12 +4,19 @@ import inspect
 
 import torch
 import torch.onnx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from deformkit._checks import fail
 
 
 def is_exporting_onnx() -> bool:
     return torch.onnx.is_in_onnx_export()
+
+
+def is_retracing_for_onnx(tensor: torch.Tensor) -> bool:
+    """Whether the torch.export-based exporter is at work. The older one runs on real tensors."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor)) and is_exporting_onnx()
 
 
 def _requested_opset() -> int | None:
