@@ -3,6 +3,7 @@
 from deformkit import _library
 from deformkit._conv import deform_conv1d, deform_conv2d, deform_conv3d
 from deformkit._convert import convert
+from deformkit._gather import deform_aggregate2d, multi_scale_deform_attn
 from deformkit._modules import (
     DeformConv1d,
     DeformConv2d,
@@ -22,9 +23,11 @@ __all__ = [
     "PackedDeformConv2d",
     "PackedDeformConv3d",
     "convert",
+    "deform_aggregate2d",
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
+    "multi_scale_deform_attn",
     "offset_from_flow",
     "offset_report",
     "sampling_points",
