@@ -8,7 +8,9 @@ target_sources(deformkit PRIVATE
   machine.cpp
   pixel_tensor.cpp
   scheduler.cpp
-  staged_layout.cpp)
+  simple.cpp
+  staged_layout.cpp
+  thread_team.cpp)
 
 set(kernel_sources kernels/conv.cpp)
 

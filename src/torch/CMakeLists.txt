@@ -18,6 +18,10 @@ deformkit_target_defaults(deformkit_binding)
 target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_root}/include)
 target_compile_definitions(deformkit_binding PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(deformkit_binding PUBLIC deformkit ${torch_cpu_library})
+if(NOT APPLE)
+  target_link_options(deformkit_binding INTERFACE
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+endif()
 
 # PyTorch is loaded first, so the library needs no path to it.
 add_library(deformkit_cpu MODULE cpu_conv.cpp cpu_info.cpp cpu_runtime.cpp)

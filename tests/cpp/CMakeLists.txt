@@ -11,6 +11,17 @@ target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_suppo
                                                   Threads::Threads)
 add_test(NAME cpu COMMAND deformkit_cpu_tests)
 
+add_executable(deformkit_api_tests api_test.cpp)
+deformkit_target_defaults(deformkit_api_tests)
+target_link_libraries(deformkit_api_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
+                                                  Threads::Threads)
+add_test(NAME api COMMAND deformkit_api_tests)
+
+add_executable(deformkit_example ../../examples/cpp/find_shift.cpp)
+deformkit_target_defaults(deformkit_example)
+target_link_libraries(deformkit_example PRIVATE deformkit)
+add_test(NAME example COMMAND deformkit_example)
+
 if(NOT DEFORMKIT_SANITIZE)
   get_property(kernel_sets GLOBAL PROPERTY DEFORMKIT_KERNEL_SETS)
   foreach(name IN LISTS kernel_sets)

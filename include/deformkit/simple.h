@@ -1,0 +1,20 @@
+// The CPU operators as single calls, which allocate their own scratch and start their own threads.
+// Nothing outlives a call. To reuse memory or a thread pool, see the overloads in cpu.h.
+//
+// `threads` is the most that a call uses, the caller's included. 0 stands for the number of cores
+// that this process may run on.
+#pragma once
+
+#include "deformkit/cpu.h"
+
+namespace deformkit::cpu {
+
+/// Writes the convolution to `output`, which has `conv_output_sizes` and the input's dtype.
+void conv_forward(const ConvInputs& inputs, const ConvOptions& options, const View& output,
+                  int threads = 0);
+
+/// Writes the requested gradients, given the output's.
+void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
+                   const ConstView& grad_output, const ConvGradients& gradients, int threads = 0);
+
+}  // namespace deformkit::cpu

@@ -1,0 +1,243 @@
+// The public API as a C++ program meets it: the single calls, and what bad arguments get.
+#include <algorithm>
+#include <atomic>
+#include <limits>
+
+#include "cpu/thread_team.h"
+#include "cpu_harness.h"
+#include "deformkit/simple.h"
+
+namespace deformkit::testing {
+namespace {
+
+constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
+
+ConvProblem problem_of_size(int64_t channels, int64_t side) {
+  Random random(0);
+  return make_problem({.batch = 2,
+                       .in_channels = channels,
+                       .out_channels = channels + 1,
+                       .input_size = {side, side, 1},
+                       .kernel = {3, 3, 1}},
+                      random);
+}
+
+// A sound call, for a test to spoil.
+struct Call {
+  ConvProblem problem = problem_of_size(4, 8);
+  ConvResults results{problem};
+  ConvInputs inputs = problem.inputs();
+  ConvOptions options = problem.options;
+  View output = results.output.view();
+  ConstView grad_output = problem.grad_output.view();
+  ConvGradients gradients = results.gradients();
+  cpu::Context context;
+  HostileWorkspace memory{std::max(cpu::conv_forward_workspace(inputs, options, {}),
+                                   cpu::conv_backward_workspace(inputs, options, gradients, {}))};
+  Workspace workspace = memory.get();
+
+  void forward() const { cpu::conv_forward(inputs, options, output, workspace, context); }
+  void backward() const {
+    cpu::conv_backward(inputs, options, grad_output, gradients, workspace, context);
+  }
+  void simple_forward() const { cpu::conv_forward(inputs, options, output); }
+  void simple_backward() const { cpu::conv_backward(inputs, options, grad_output, gradients); }
+};
+
+using Entry = void (Call::*)() const;
+using Entries = std::vector<Entry>;
+const Entries kForward = {&Call::forward, &Call::simple_forward};
+const Entries kBackward = {&Call::backward, &Call::simple_backward};
+const Entries kWithContext = {&Call::forward, &Call::backward};
+const Entries kAll = {kForward[0], kForward[1], kBackward[0], kBackward[1]};
+
+template <class Action>
+void expect_error(const std::string& words, const Action& action) {
+  try {
+    action();
+    ADD_FAILURE() << "no error; expected: " << words;
+  } catch (const Error& error) {
+    EXPECT_PRED_FORMAT2(::testing::IsSubstring, words, error.what());
+  }
+}
+
+void expect_refusal(const Entries& entries, const std::string& words, void (*spoil)(Call&)) {
+  for (const Entry entry : entries) {
+    Call call;
+    spoil(call);
+    expect_error(words, [&] { (call.*entry)(); });
+    const ConvResults fresh(call.problem);
+    EXPECT_TRUE(call.results.output.memory() == fresh.output.memory()) << words;
+    EXPECT_TRUE(call.results.grad_input->memory() == fresh.grad_input->memory()) << words;
+  }
+}
+
+TEST(Api, RunsTheCallThatTheOtherTestsSpoil) {
+  Call call;
+  call.forward();
+  call.backward();
+  EXPECT_EQ(find_mismatch(call.problem, call.results), "");
+}
+
+TEST(Api, RefusesNullAndMisalignedData) {
+  expect_refusal(kAll, "input has shape (2, 4, 8, 8) but no memory",
+                 [](Call& c) { c.inputs.input.data = nullptr; });
+  expect_refusal(kAll, "bias has shape (5) but no memory",
+                 [](Call& c) { c.inputs.bias->data = nullptr; });
+  expect_refusal(kForward, "output has shape (2, 5, 6, 6) but no memory",
+                 [](Call& c) { c.output.data = nullptr; });
+  expect_refusal(kBackward, "grad_output has shape (2, 5, 6, 6) but no memory",
+                 [](Call& c) { c.grad_output.data = nullptr; });
+  expect_refusal(kBackward, "grad_mask has shape (2, 9, 6, 6) but no memory",
+                 [](Call& c) { c.gradients.mask->data = nullptr; });
+  expect_refusal(kAll, "offset must be aligned to its 4-byte elements", [](Call& c) {
+    c.inputs.offset.data = static_cast<const char*>(c.inputs.offset.data) + 2;
+  });
+}
+
+TEST(Api, RefusesAWorkspaceThatIsMissingOrOneByteShort) {
+  expect_refusal(kWithContext, "workspace has 0 bytes",
+                 [](Call& c) { c.workspace.data = nullptr; });
+  expect_refusal({&Call::forward}, "but this call needs", [](Call& c) {
+    c.workspace.bytes = cpu::conv_forward_workspace(c.inputs, c.options, c.context) - 1;
+  });
+  expect_refusal({&Call::backward}, "but this call needs", [](Call& c) {
+    c.workspace.bytes = cpu::conv_backward_workspace(c.inputs, c.options, c.gradients, {}) - 1;
+  });
+}
+
+TEST(Api, StaysInsideAWorkspaceAtAnyAlignment) {
+  for (const std::size_t lead : {0, 1, 7, 16, 33, 48, 63}) {
+    Call call;
+    const std::size_t bytes = call.workspace.bytes;
+    std::vector<char> memory(lead + bytes + 64, 'x');
+    call.workspace.data = &memory[lead];
+    call.forward();
+    call.backward();
+    EXPECT_EQ(find_mismatch(call.problem, call.results), "") << lead;
+    std::fill_n(&memory[lead], bytes, 'x');
+    EXPECT_TRUE(memory == std::vector<char>(memory.size(), 'x')) << lead;
+  }
+}
+
+TEST(Api, RefusesResultsOfTheWrongKind) {
+  expect_refusal(kForward, "output has shape (2, 5, 8, 6) but must have",
+                 [](Call& c) { c.output.sizes.values[2] = 8; });
+  expect_refusal(kForward, "output is float64", [](Call& c) { c.output.dtype = DType::kFloat64; });
+  expect_refusal(kForward, "output is written", [](Call& c) { c.output.strides = {}; });
+  expect_refusal(kBackward, "grad_output has shape (2, 5, 6) but must have",
+                 [](Call& c) { c.grad_output.sizes.rank = 3; });
+  expect_refusal(kBackward, "grad_weight has shape (2, 4, 8, 8) but must have",
+                 [](Call& c) { c.gradients.weight = c.gradients.input; });
+  expect_refusal(kBackward, "grad_bias was asked for, but there is no bias",
+                 [](Call& c) { c.inputs.bias.reset(); });
+}
+
+TEST(Api, RefusesAContextThatCannotRun) {
+  expect_refusal(kWithContext, "context.threads must be at least 1 but is 0",
+                 [](Call& c) { c.context.threads = 0; });
+  expect_refusal(kWithContext, "context.isa is unknown",
+                 [](Call& c) { c.context.isa = static_cast<cpu::Isa>(99); });
+  expect_refusal(kWithContext, "must be a set that this CPU can run", [](Call& c) {
+    c.context.isa = cpu::isa_available(cpu::Isa::kNeon) ? cpu::Isa::kAvx2 : cpu::Isa::kNeon;
+  });
+  const Call call;
+  expect_error("threads must be at least 1, or 0 for every core, but is -1",
+               [&] { cpu::conv_forward(call.inputs, call.options, call.output, -1); });
+}
+
+TEST(Api, RefusesUninitialisedViewsAndOptions) {
+  expect_refusal(kAll, "weight must have 4 dimensions", [](Call& c) { c.inputs.weight = {}; });
+  expect_refusal(kAll, "but has 1000", [](Call& c) { c.inputs.input.sizes.rank = 1000; });
+  expect_refusal(kAll, "mask has dtype code 77",
+                 [](Call& c) { c.inputs.mask->dtype = static_cast<DType>(77); });
+  expect_refusal(kAll, "spatial_rank must be 1, 2 or 3 but is 4",
+                 [](Call& c) { c.options.spatial_rank = 4; });
+  expect_refusal(kAll, "stride must be at least 1", [](Call& c) { c.options.stride = {2}; });
+}
+
+TEST(Api, RefusesSizesAndStridesThatOverflow) {
+  expect_refusal(kAll, "no size may be negative",
+                 [](Call& c) { c.inputs.input.sizes.values[0] = -1; });
+  expect_refusal(kAll, "too large", [](Call& c) {
+    c.inputs.input.sizes = {4, {2, 4, int64_t{1} << 32, int64_t{1} << 32}};
+  });
+  expect_refusal(kAll, "too large", [](Call& c) { c.options.padding_end[0] = kLargest; });
+  expect_refusal(kAll, "too large", [](Call& c) { c.options.dilation[1] = kLargest; });
+  expect_refusal(kAll, "spans more than", [](Call& c) { c.inputs.input.strides[2] = kLargest; });
+  expect_refusal(kAll, "spans more than", [](Call& c) { c.inputs.weight.strides[0] = kLeast; });
+}
+
+TEST(Api, PlansWithoutAnyMemory) {
+  Call call;
+  const std::size_t bytes = cpu::conv_forward_workspace(call.inputs, call.options, {});
+  call.inputs.input.data = call.inputs.offset.data = call.inputs.weight.data = nullptr;
+  EXPECT_EQ(cpu::conv_forward_workspace(call.inputs, call.options, {}), bytes);
+  EXPECT_EQ(conv_output_sizes(call.inputs, call.options).values, call.output.sizes.values);
+}
+
+TEST(Api, FollowsNegativeStrides) {
+  ConvProblem problem = problem_of_size(4, 8);
+  for (HostTensor* tensor : {&problem.input, &problem.offset, &problem.weight, &*problem.bias,
+                             &*problem.mask, &problem.grad_output}) {
+    const std::vector<double> values = tensor->values();
+    *tensor = HostTensor(tensor->sizes(), tensor->dtype(), Layout::kReversed);
+    tensor->assign(values);
+  }
+  ConvResults results(problem);
+  results.output = HostTensor(results.output.sizes(), DType::kFloat32, Layout::kReversed);
+  results.grad_input = HostTensor(problem.input.sizes(), DType::kFloat32, Layout::kReversed);
+  cpu::conv_forward(problem.inputs(), problem.options, results.output.view());
+  cpu::conv_backward(problem.inputs(), problem.options, problem.grad_output.view(),
+                     results.gradients());
+  EXPECT_EQ(find_mismatch(problem, results), "");
+}
+
+TEST(SimpleCalls, GiveTheBitsOfTheWorkspaceCallsEvenFromConcurrentThreads) {
+  const ConvProblem problem = problem_of_size(32, 26);
+  const ConvInputs inputs = problem.inputs();
+  const ConstView grad_output = problem.grad_output.view();
+  for (const int threads : {0, 1, 7}) {
+    std::atomic<int> phases = 0;
+    const cpu::Context context{threads == 0 ? cpu::usable_cores() : threads,
+                               [&](int jobs, const std::function<void(int)>& job) {
+                                 ++phases;
+                                 last_job_first(jobs, job);
+                               }};
+    ConvResults expected(problem);
+    HostileWorkspace memory(
+        cpu::conv_forward_workspace(inputs, problem.options, context) +
+        cpu::conv_backward_workspace(inputs, problem.options, expected.gradients(), context));
+    cpu::conv_forward(inputs, problem.options, expected.output.view(), memory.get(), context);
+    cpu::conv_backward(inputs, problem.options, grad_output, expected.gradients(), memory.get(),
+                       context);
+    ASSERT_EQ(phases > 0, context.threads > 1) << "the case is too small to need threads";
+
+    on_real_threads(3, [&](int /*caller*/) {
+      ConvResults results(problem);
+      cpu::conv_forward(inputs, problem.options, results.output.view(), threads);
+      cpu::conv_backward(inputs, problem.options, grad_output, results.gradients(), threads);
+      EXPECT_TRUE(results.output.memory() == expected.output.memory()) << threads;
+      EXPECT_TRUE(results.grad_input->memory() == expected.grad_input->memory()) << threads;
+      EXPECT_TRUE(results.grad_weight->memory() == expected.grad_weight->memory()) << threads;
+    });
+  }
+}
+
+TEST(ThreadTeam, RunsEachJobOnceAndAllAtTheSameTime) {
+  cpu::ThreadTeam team;
+  for (const int jobs : {3, 1, 5, 2, 5}) {
+    std::vector<int> runs(jobs);
+    std::atomic<int> started = 0;
+    team.run(jobs, [&](int index) {
+      ++runs[index];
+      ++started;
+      while (started < jobs) std::this_thread::yield();
+    });
+    EXPECT_EQ(runs, std::vector<int>(jobs, 1));
+  }
+}
+
+}  // namespace
+}  // namespace deformkit::testing
