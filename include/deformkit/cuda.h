@@ -1,0 +1,76 @@
+// The operators on an NVIDIA GPU. Including this needs no CUDA header. Every tensor and the
+// workspace are in the memory of the current device. A call only queues work on its stream: it
+// allocates nothing and never waits, so a CUDA graph can capture it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "deformkit/conv.h"
+
+struct CUstream_st;
+
+namespace deformkit::cuda {
+
+/// The same type as cudaStream_t.
+using Stream = CUstream_st*;
+
+/// What the planner knows of a GPU.
+struct Device {
+  /// The compute capability that the kernels in use were compiled for, as in 86 for 8.6. It is
+  /// below the GPU's own if the driver had to compile an older architecture's PTX.
+  int capability = 0;
+  int multiprocessors = 0;
+  int max_threads_per_block = 0;
+  std::int64_t max_blocks_per_launch = 0;
+  std::int64_t shared_bytes_per_block = 0;
+  std::int64_t shared_bytes_per_multiprocessor = 0;
+  std::int64_t l2_bytes = 0;
+};
+
+/// The driver is missing or too old, or this build has no code for the GPU. `what()` gives the
+/// cause and the cure.
+class Unsupported : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Describes the calling thread's current device. Throws Unsupported if the kernels cannot run on
+/// it.
+Device current_device();
+
+/// How a call runs.
+struct Context {
+  Stream stream = nullptr;
+  /// Makes the input's gradient bitwise repeatable. Every other result always is.
+  bool deterministic = false;
+  /// Lets float32 products round their factors to TF32 and use tensor cores.
+  bool allow_tf32 = false;
+  Device device = current_device();
+};
+
+/// Bytes of workspace that `conv_forward` needs. Reads no tensor's memory, but depends on the
+/// input's strides and on the alignment of its address.
+std::size_t conv_forward_workspace(const ConvInputs& inputs, const ConvOptions& options,
+                                   const Context& context);
+
+/// Writes the convolution to `output`, which has `conv_output_sizes` and the input's dtype.
+void conv_forward(const ConvInputs& inputs, const ConvOptions& options, const View& output,
+                  Workspace workspace, const Context& context);
+
+/// Bytes of workspace that `conv_backward` needs for these gradients, on the same terms.
+std::size_t conv_backward_workspace(const ConvInputs& inputs, const ConvOptions& options,
+                                    const ConvGradients& gradients, const Context& context);
+
+/// Writes the requested gradients, given the output's.
+void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
+                   const ConstView& grad_output, const ConvGradients& gradients,
+                   Workspace workspace, const Context& context);
+
+/// The kernel, tiles and scratch of the forward pass and of a full backward pass, for people to
+/// read. The wording may change between releases.
+std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
+                         const Context& context);
+
+}  // namespace deformkit::cuda

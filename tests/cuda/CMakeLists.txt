@@ -1,0 +1,37 @@
+if(deformkit_has_cuda AND UNIX)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  add_test(NAME cuda_ptxas
+           COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/check_ptxas.py
+                   "$<TARGET_OBJECTS:deformkit_cuda_kernels>" COMMAND_EXPAND_LISTS)
+endif()
+
+# The emulator always runs under AddressSanitizer, which some other sanitizers exclude.
+if(DEFORMKIT_SANITIZE AND NOT DEFORMKIT_SANITIZE MATCHES address)
+  return()
+endif()
+
+# The emulator's own loops are not under test, and stay fast without instrumentation.
+add_library(deformkit_emulator STATIC emulator/block.cpp emulator/fiber.cpp emulator/machine.cpp
+                                      emulator/numbers.cpp emulator/wmma.cpp)
+deformkit_target_defaults(deformkit_emulator)
+target_include_directories(deformkit_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(deformkit_emulator PRIVATE -O2 -fno-sanitize=all -fno-builtin
+                       INTERFACE -O1 -fsanitize=address -fno-strict-aliasing)
+target_compile_definitions(deformkit_emulator INTERFACE DEFORMKIT_EMULATOR)
+target_link_options(deformkit_emulator INTERFACE -fsanitize=address)
+
+find_package(GTest REQUIRED)
+set_source_files_properties(${deformkit_cuda_sources} PROPERTIES LANGUAGE CXX)
+add_executable(deformkit_cuda_tests
+  ${deformkit_cuda_sources}
+  conv_kernels_test.cpp
+  conv_launch_test.cpp
+  emulator_test.cpp)
+deformkit_target_defaults(deformkit_cuda_tests)
+target_link_libraries(deformkit_cuda_tests PRIVATE deformkit deformkit_emulator
+                                                   deformkit_test_support GTest::gtest_main)
+foreach(shard 0 1)
+  add_test(NAME cuda_emulator_${shard} COMMAND deformkit_cuda_tests)
+  set_tests_properties(cuda_emulator_${shard} PROPERTIES
+                       ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
+endforeach()

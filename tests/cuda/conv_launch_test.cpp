@@ -1,0 +1,277 @@
+// Plans and launches on real GPUs' limits: streams, devices, failures and tensors beyond 2^31.
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "cuda/conv_plan.h"
+#include "cuda/queue.h"
+#include "harness.h"
+
+namespace deformkit::testing {
+namespace {
+
+constexpr DType kDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
+
+// Address space that costs memory only where it is touched. Unless `usable`, a touch crashes.
+class Mapping {
+ public:
+  Mapping(std::size_t bytes, bool usable)
+      : bytes_(bytes + 1),
+        data_(mmap(nullptr, bytes_, usable ? PROT_READ | PROT_WRITE : PROT_NONE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+  }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() { munmap(data_, bytes_); }
+
+  void* data() const { return data_; }
+
+ private:
+  std::size_t bytes_;
+  void* data_;
+};
+
+// A same-size square convolution whose tensors are all at one address that must not be touched.
+struct Layer {
+  int64_t batch, channels, outputs, size, kernel, groups, offset_groups;
+
+  View view(DType dtype, int64_t first, int64_t second, int64_t side) const {
+    static const Mapping nowhere(1, false);
+    return contiguous_view(nowhere.data(), dtype, Sizes{4, {first, second, side, side}});
+  }
+  View output(DType dtype) const { return view(dtype, batch, outputs, size); }
+  ConvGradients gradients(DType dtype) const {
+    View bias = view(dtype, outputs, 1, 1);
+    bias.sizes.rank = 1;
+    const int64_t samples = offset_groups * kernel * kernel;
+    return {view(dtype, batch, channels, size), view(dtype, batch, 2 * samples, size),
+            view(dtype, outputs, channels / groups, kernel), bias,
+            view(dtype, batch, samples, size)};
+  }
+  ConvInputs inputs(DType dtype) const {
+    const ConvGradients all = gradients(dtype);
+    return {*all.input, *all.offset, *all.weight, *all.bias, *all.mask};
+  }
+  ConvOptions options() const {
+    return {.padding_begin = {kernel / 2, kernel / 2}, .padding_end = {kernel / 2, kernel / 2}};
+  }
+  std::size_t forward_bytes(DType dtype, const cuda::Context& context) const {
+    return cuda::conv_forward_workspace(inputs(dtype), options(), context);
+  }
+  std::size_t backward_bytes(DType dtype, const cuda::Context& context) const {
+    return cuda::conv_backward_workspace(inputs(dtype), options(), gradients(dtype), context);
+  }
+
+  // As in a graph capture, nothing runs, so the host code must not touch the tensors.
+  void record(DType dtype, const cuda::Context& context) const {
+    emulator::machine().last_blocks = 0;
+    void* scratch = output(dtype).data;
+    cuda::conv_forward(inputs(dtype), options(), output(dtype),
+                       {scratch, forward_bytes(dtype, context)}, context);
+    cuda::conv_backward(inputs(dtype), options(), output(dtype), gradients(dtype),
+                        {scratch, backward_bytes(dtype, context)}, context);
+  }
+};
+
+constexpr Layer kDense{3, 64, 64, 32, 3, 1, 2};
+constexpr Layer kDepthwise{3, 64, 64, 32, 3, 64, 1};
+constexpr Layer kRestoration{23, 160, 64, 256, 3, 1, 8};  // Its column buffer would pass 2^31.
+
+class CudaPlans : public ::testing::TestWithParam<emulator::Gpu> {
+ protected:
+  void SetUp() override { emulator::reset_machine(GetParam()); }
+};
+
+TEST_P(CudaPlans, EveryLaunchFitsTheGpu) {
+  for (const Layer& layer :
+       {kDense, kDepthwise, kRestoration, Layer{97, 640, 640, 10, 3, 1, 1},
+        Layer{1, 3, 4096, 9, 7, 1, 3}, Layer{100000, 8, 8, 2, 1, 1, 1},
+        Layer{2, 64, 64, 8192, 3, 1, 1}, Layer{1, 512, 512, 1 << 16, 3, 512, 512}}) {
+    for (const DType dtype : kDTypes) {
+      for (const bool flag : {false, true}) {
+        emulator::reset_machine(GetParam());
+        EXPECT_NO_THROW(layer.record(dtype, {.deterministic = flag, .allow_tf32 = flag}));
+      }
+    }
+  }
+  // The last layer has more blocks than one grid holds.
+  EXPECT_GT(emulator::machine().count("direct_data_gradient"), 2);
+}
+
+TEST_P(CudaPlans, TensorCoresServeWhereTheyExistAndAreAllowed) {
+  const int capability = GetParam().device.capability;
+  const auto uses_them = [](DType dtype, bool allow_tf32) {
+    return contains(
+        cuda::explain_conv(kDense.inputs(dtype), kDense.options(), {.allow_tf32 = allow_tf32}),
+        "tensor-core");
+  };
+  EXPECT_EQ(uses_them(DType::kFloat16, false), capability >= 70);
+  EXPECT_EQ(uses_them(DType::kBFloat16, false), capability >= 80);
+  EXPECT_EQ(uses_them(DType::kFloat32, true), capability >= 80);
+  EXPECT_FALSE(uses_them(DType::kFloat32, false));
+  EXPECT_FALSE(uses_them(DType::kFloat64, true));
+}
+
+TEST_P(CudaPlans, ScratchDoesNotGrowWithTheBatch) {
+  const cuda::Device& device = GetParam().device;
+  const int64_t gpu_share = larger(device.l2_bytes / 2, device.multiprocessors << 17) +
+                            (device.multiprocessors << 17) + (1 << 20);
+  for (Layer layer : {kDense, kDepthwise, kRestoration, Layer{1, 640, 640, 10, 3, 1, 1}}) {
+    const int64_t image = 4 * larger(layer.channels, layer.outputs) * layer.size * layer.size;
+    const int64_t weights = 4 * layer.channels / layer.groups * layer.outputs * 9;
+    for (layer.batch = 1; layer.batch < 100000; layer.batch = layer.batch * 3 + 1) {
+      EXPECT_LE(layer.forward_bytes(DType::kFloat32, {}), image + weights + gpu_share);
+      EXPECT_LE(layer.backward_bytes(DType::kFloat32, {}), 3 * image + 2 * weights + gpu_share);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(EveryGpu, CudaPlans, ::testing::ValuesIn(emulator::kGpus),
+                         [](const auto& gpu) { return gpu.param.name; });
+
+TEST(CudaLaunches, GoToTheCallersStreamAndDevice) {
+  emulator::Machine& machine = emulator::reset_machine();
+  machine.gpus.push_back(emulator::kT4);
+  int token = 0;
+  const auto stream = reinterpret_cast<cuda::Stream>(&token);
+  for (const int index : {0, 1}) {
+    machine.launches.clear();
+    cuda::select_device(index);
+    EXPECT_EQ(cuda::current_device().capability, index == 0 ? 90 : 75);
+    for (const Layer& layer : {kDense, kDepthwise}) {
+      layer.record(DType::kFloat16, {.stream = stream, .deterministic = true});
+    }
+    EXPECT_GT(machine.count("memset"), 0);
+    for (const emulator::Launch& launch : machine.launches) {
+      EXPECT_TRUE(launch.stream == stream && launch.device == index) << launch.name;
+    }
+  }
+}
+
+TEST(CudaLaunches, RaiseEveryFailure) {
+  for (const Layer& layer : {kDense, kDepthwise}) {
+    emulator::reset_machine();
+    layer.record(DType::kFloat32, {.deterministic = true});
+    const auto launches = static_cast<int>(emulator::machine().launches.size());
+    ASSERT_GT(launches, 8);
+    for (int refused = 0; refused < launches; ++refused) {
+      emulator::reset_machine().refused_launch = refused;
+      const std::string error =
+          error_of([&] { layer.record(DType::kFloat32, {.deterministic = true}); });
+      EXPECT_CONTAINS(error, "deform_conv2d: CUDA error in ");
+      EXPECT_CONTAINS(error, "too many resources requested for launch");
+    }
+  }
+}
+
+TEST(CudaLaunches, RefuseASmallWorkspaceOrAnEmptyDeviceBeforeAnyWork) {
+  emulator::reset_machine();
+  const DType dtype = DType::kFloat32;
+  const auto forward = [&](std::size_t bytes, const cuda::Context& context) {
+    return error_of([&] {
+      cuda::conv_forward(kDense.inputs(dtype), kDense.options(), kDense.output(dtype),
+                         {kDense.output(dtype).data, bytes}, context);
+    });
+  };
+  EXPECT_CONTAINS(forward(kDense.forward_bytes(dtype, {}) - 1, {}), "workspace");
+  EXPECT_CONTAINS(forward(1 << 30, {.device = {}}), "context.device must describe a GPU");
+  EXPECT_TRUE(emulator::machine().launches.empty());
+}
+
+TEST(CudaDevice, NamesTheCauseAndCureWhenItCannotRun) {
+  emulator::reset_machine(emulator::kRtx4090).has_code = false;
+  EXPECT_CONTAINS(error_of(cuda::current_device), "TORCH_CUDA_ARCH_LIST=8.9");
+  emulator::reset_machine().driver_version = 12040;
+  EXPECT_CONTAINS(error_of(cuda::current_device),
+                  "built with CUDA 13.0 but the NVIDIA driver supports only CUDA 12.4");
+  emulator::reset_machine().driver_version = 0;
+  EXPECT_CONTAINS(error_of(cuda::current_device), "no NVIDIA driver");
+}
+
+// A long sequence that is zero except for its last pixels, which hold a small tensor.
+class LongTensor {
+ public:
+  LongTensor(const HostTensor& tail, int64_t length, bool channels_last)
+      : view_{nullptr, tail.dtype(), Sizes{3, {1, tail.sizes()[1], length}}},
+        memory_(tail.sizes()[1] * length * element_size(tail.dtype()), true) {
+    view_.data = memory_.data();
+    view_.strides = {0, channels_last ? 1 : length, channels_last ? tail.sizes()[1] : 1};
+    for_each_element(tail.view(), [](void* own, const void* other, int bytes) {
+      std::memcpy(own, other, bytes);
+    });
+  }
+
+  const View& view() const { return view_; }
+
+  void copy_tail_to(HostTensor& tail) {
+    for_each_element(tail.view(), [](void* own, const void* other, int bytes) {
+      std::memcpy(const_cast<void*>(other), own, bytes);
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_element(const ConstView& tail, Visit visit) {
+    const int bytes = element_size(tail.dtype);
+    for (int64_t index = 0; index < tail.sizes[1] * tail.sizes[2]; ++index) {
+      const int64_t pixel = view_.sizes[2] - tail.sizes[2] + index % tail.sizes[2];
+      const int64_t place = index / tail.sizes[2] * view_.strides[1] + pixel * view_.strides[2];
+      visit(static_cast<char*>(view_.data) + place * bytes,
+            static_cast<const char*>(tail.data) + index * bytes, bytes);
+    }
+  }
+
+  View view_;
+  Mapping memory_;
+};
+
+// Only the last blocks of each launch run. They cover the tail, and nothing before it contributes.
+void check_long_sequence(int64_t groups, bool channels_last, const emulator::Gpu& gpu) {
+  constexpr int64_t kLength = (int64_t{1} << 28) + 192;  // Times 16 channels: beyond 2^32.
+  emulator::reset_machine(gpu).last_blocks = 16;
+  Random random(1);
+  const ConvProblem problem = make_problem({.in_channels = 16,
+                                            .out_channels = 16,
+                                            .groups = groups,
+                                            .input_size = {50, 1, 1},
+                                            .options = {.spatial_rank = 1},
+                                            .dtype = DType::kFloat16},
+                                           random);
+  ConvResults results(problem);
+  results.grad_weight.reset();  // Their blocks each walk through a large share of the pixels.
+  results.grad_bias.reset();
+  const auto lengthen = [&](const HostTensor& tail) {
+    return LongTensor(tail, kLength, channels_last);
+  };
+  const LongTensor input = lengthen(problem.input), offset = lengthen(problem.offset),
+                   mask = lengthen(*problem.mask), grad_output = lengthen(problem.grad_output);
+  LongTensor output = lengthen(results.output), grad_input = lengthen(*results.grad_input),
+             grad_offset = lengthen(*results.grad_offset), grad_mask = lengthen(*results.grad_mask);
+  const ConvInputs inputs{input.view(), offset.view(), problem.weight.view(), problem.bias->view(),
+                          mask.view()};
+  const ConvGradients gradients{
+      .input = grad_input.view(), .offset = grad_offset.view(), .mask = grad_mask.view()};
+  const std::size_t bytes = cuda::conv_backward_workspace(inputs, problem.options, gradients, {});
+  const Mapping scratch(bytes, true);
+  cuda::conv_forward(inputs, problem.options, output.view(), {scratch.data(), bytes}, {});
+  cuda::conv_backward(inputs, problem.options, grad_output.view(), gradients,
+                      {scratch.data(), bytes}, {});
+  output.copy_tail_to(results.output);
+  grad_input.copy_tail_to(*results.grad_input);
+  grad_offset.copy_tail_to(*results.grad_offset);
+  grad_mask.copy_tail_to(*results.grad_mask);
+  EXPECT_EQ(find_mismatch(problem, results, DType::kFloat16), "");
+}
+
+TEST_P(CudaPlans, TheLastBlocksAreRightBeyond32Bits) {
+  for (const int64_t groups : {1, 16}) {
+    for (const bool channels_last : {false, true}) {
+      SCOPED_TRACE(std::to_string(groups) + (channels_last ? " groups, channels last" : " groups"));
+      check_long_sequence(groups, channels_last, GetParam());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace deformkit::testing

@@ -1,0 +1,191 @@
+// The CUDA names that src/cuda uses, for a host compiler. machine.h describes the emulator.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#include "emulator/block.h"
+#include "emulator/numbers.h"
+#include "emulator/wmma.h"
+
+#define __global__
+#define __launch_bounds__(...)
+#define threadIdx (::emulator::Index{::emulator::current_thread()})
+#define blockIdx (::emulator::Index{::emulator::current_block()})
+#define CUDART_VERSION 13000
+
+namespace emulator {
+
+struct Index {
+  unsigned x;
+};
+
+}  // namespace emulator
+
+// ---- Device side
+
+// Every copy checks both addresses, as the hardware does.
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+
+  uint4() = default;
+  uint4(unsigned a, unsigned b, unsigned c, unsigned d) : x(a), y(b), z(c), w(d) {}
+  uint4(const uint4& other) { *this = other; }
+  uint4& operator=(const uint4& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+    emulator::check_aligned(this, 16);
+    emulator::check_aligned(&other, 16);
+    std::memmove(&x, &other.x, 16);
+    return *this;
+  }
+};
+
+struct float4 {
+  float values[4];
+};
+
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {{x, y, z, w}}; }
+
+inline std::uint64_t __umul64hi(std::uint64_t a, std::uint64_t b) {
+  return static_cast<std::uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
+}
+
+inline void __trap() { emulator::fault("trap"); }
+
+template <class Value>
+Value __ldg(const Value* from) {
+  emulator::check_global(from, sizeof(Value));
+  return *from;
+}
+
+template <class Value>
+Value __shfl_sync(unsigned /*all_lanes*/, Value value, int lane) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(Value));
+  bits = emulator::shuffle(bits, lane);
+  std::memcpy(&value, &bits, sizeof(Value));
+  return value;
+}
+
+namespace emulator {
+
+// One thread runs at a time, so any update is atomic.
+template <class Value, class Update>
+Value atomically(Value* at, Update update) {
+  check_global(at, sizeof(Value));
+  const Value old = *at;
+  *at = update(old);
+  return old;
+}
+
+}  // namespace emulator
+
+template <class Value>
+Value atomicAdd(Value* at, Value value) {
+  return emulator::atomically(at, [&](Value old) { return old + value; });
+}
+
+inline float4 atomicAdd(float4* at, float4 value) {
+  emulator::require_capability(90, "a vector atomic");
+  return emulator::atomically(at, [&](float4 sum) {
+    for (int i = 0; i < 4; ++i) sum.values[i] += value.values[i];
+    return sum;
+  });
+}
+
+inline unsigned atomicOr(unsigned* at, unsigned bits) {
+  return emulator::atomically(at, [&](unsigned old) { return old | bits; });
+}
+
+inline int atomicMax(int* at, int value) {
+  return emulator::atomically(at, [&](int old) { return old > value ? old : value; });
+}
+
+// ---- Host side
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidDevice,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorInvalidKernelImage,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorJitCompilerNotFound,
+  cudaErrorInsufficientDriver,
+  cudaErrorCallRequiresNewerDriver,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorLaunchOutOfResources,
+  cudaErrorLaunchFailure,
+};
+
+enum cudaDeviceAttr {
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor,
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxThreadsPerBlock,
+  cudaDevAttrMaxGridDimX,
+  cudaDevAttrMaxSharedMemoryPerBlock,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+  cudaDevAttrL2CacheSize,
+};
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+struct dim3 {
+  unsigned x;
+
+  explicit dim3(unsigned size) : x(size) {}
+};
+
+using cudaStream_t = struct CUstream_st*;
+
+const char* cudaGetErrorString(cudaError_t status);
+cudaError_t cudaGetLastError();
+cudaError_t cudaDriverGetVersion(int* version);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream);
+
+namespace emulator {
+
+struct Function {
+  const void* address;
+  const char* name;
+  int launch_bound;
+};
+
+cudaError_t read_attributes(cudaFuncAttributes* attributes);
+cudaError_t allow_shared_bytes(const void* function, int bytes);
+cudaError_t launch(const Function& function, dim3 grid, dim3 block, std::size_t shared_bytes,
+                   cudaStream_t stream, const std::function<void()>& body);
+
+}  // namespace emulator
+
+template <class Entry>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Entry* /*entry*/) {
+  return emulator::read_attributes(attributes);
+}
+
+template <class Entry>
+cudaError_t cudaFuncSetAttribute(Entry* entry, cudaFuncAttribute /*which*/, int value) {
+  return emulator::allow_shared_bytes(reinterpret_cast<const void*>(entry), value);
+}
+
+template <class Kernel>
+cudaError_t cudaLaunchKernel(void (*entry)(Kernel, std::int64_t), dim3 grid, dim3 block,
+                             void** arguments, std::size_t shared_bytes, cudaStream_t stream) {
+  return emulator::launch({reinterpret_cast<const void*>(entry), Kernel::kName, Kernel::kThreads},
+                          grid, block, shared_bytes, stream, [&] {
+                            entry(*static_cast<const Kernel*>(arguments[0]),
+                                  *static_cast<const std::int64_t*>(arguments[1]));
+                          });
+}

@@ -1,0 +1,153 @@
+#include "emulator/machine.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "emulator/cuda.h"
+
+namespace emulator {
+namespace {
+
+constexpr int kDefaultSharedBytes = 48 << 10;
+
+std::string last_message;
+
+cudaError_t refuse(cudaError_t status, const std::string& message) {
+  last_message = message;
+  return status;
+}
+
+cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared) {
+  Machine& state = machine();
+  const bool refused = static_cast<int>(state.launches.size()) == state.refused_launch;
+  state.launches.push_back(
+      {name, state.current, stream, blocks, static_cast<std::int64_t>(shared)});
+  if (!refused) return cudaSuccess;
+  return refuse(cudaErrorLaunchOutOfResources, "too many resources requested for launch");
+}
+
+cudaError_t check_limits(const Function& function, dim3 grid, dim3 block, std::size_t shared) {
+  const Machine& state = machine();
+  const deformkit::cuda::Device& device = state.gpu().device;
+  const auto threads = static_cast<int>(block.x);
+  if (grid.x == 0 || grid.x > device.max_blocks_per_launch || threads == 0 ||
+      threads % kLanes != 0 || threads > device.max_threads_per_block ||
+      threads > function.launch_bound) {
+    return refuse(cudaErrorInvalidConfiguration, "invalid configuration argument");
+  }
+  const auto allowed = state.allowed_shared_bytes.find({state.current, function.address});
+  const int limit =
+      allowed == state.allowed_shared_bytes.end() ? kDefaultSharedBytes : allowed->second;
+  if (shared <= static_cast<std::size_t>(limit)) return cudaSuccess;
+  return refuse(cudaErrorInvalidValue, "too much shared memory");
+}
+
+}  // namespace
+
+std::vector<int> Machine::arrange(int count) {
+  std::vector<int> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  if (order == Order::kBackward) std::reverse(indices.begin(), indices.end());
+  if (order == Order::kShuffled) std::shuffle(indices.begin(), indices.end(), random);
+  return indices;
+}
+
+int Machine::count(const std::string& name) const {
+  return static_cast<int>(std::count_if(launches.begin(), launches.end(),
+                                        [&](const Launch& entry) { return entry.name == name; }));
+}
+
+Machine& machine() {
+  static Machine state;
+  return state;
+}
+
+Machine& reset_machine(const Gpu& gpu, Order order) {
+  machine() = Machine{};
+  machine().gpus = {gpu};
+  machine().order = order;
+  return machine();
+}
+
+cudaError_t read_attributes(cudaFuncAttributes* attributes) {
+  if (!machine().has_code) return refuse(cudaErrorNoKernelImageForDevice, "no kernel image");
+  attributes->ptxVersion = machine().gpu().device.capability;
+  return cudaSuccess;
+}
+
+cudaError_t allow_shared_bytes(const void* function, int bytes) {
+  if (bytes > machine().gpu().device.shared_bytes_per_block) {
+    return refuse(cudaErrorInvalidValue, "too much shared memory");
+  }
+  machine().allowed_shared_bytes[{machine().current, function}] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t launch(const Function& function, dim3 grid, dim3 block, std::size_t shared_bytes,
+                   cudaStream_t stream, const std::function<void()>& body) {
+  cudaError_t status = check_limits(function, grid, block, shared_bytes);
+  if (status == cudaSuccess) status = record(function.name, stream, grid.x, shared_bytes);
+  if (status != cudaSuccess) return status;
+  const std::int64_t last = machine().last_blocks;
+  const auto count = static_cast<int>(last < 0 ? grid.x : std::min<std::int64_t>(last, grid.x));
+  for (const int index : machine().arrange(count)) {
+    const std::string error =
+        run_block(grid.x - count + index, static_cast<int>(block.x), shared_bytes, body);
+    if (!error.empty()) return refuse(cudaErrorLaunchFailure, error);
+  }
+  return cudaSuccess;
+}
+
+}  // namespace emulator
+
+using emulator::machine;
+
+const char* cudaGetErrorString(cudaError_t /*status*/) { return emulator::last_message.c_str(); }
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = machine().driver_version;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  if (machine().driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  *device = machine().current;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= static_cast<int>(machine().gpus.size())) {
+    return emulator::refuse(cudaErrorInvalidDevice, "invalid device ordinal");
+  }
+  machine().current = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device) {
+  const deformkit::cuda::Device& limits = machine().gpus.at(device).device;
+  const std::map<cudaDeviceAttr, std::int64_t> values = {
+      {cudaDevAttrComputeCapabilityMajor, limits.capability / 10},
+      {cudaDevAttrComputeCapabilityMinor, limits.capability % 10},
+      {cudaDevAttrMultiProcessorCount, limits.multiprocessors},
+      {cudaDevAttrMaxThreadsPerBlock, limits.max_threads_per_block},
+      {cudaDevAttrMaxGridDimX, limits.max_blocks_per_launch},
+      {cudaDevAttrMaxSharedMemoryPerBlock, emulator::kDefaultSharedBytes},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin,
+       limits.capability < 70 ? 0 : limits.shared_bytes_per_block},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, limits.shared_bytes_per_multiprocessor},
+      {cudaDevAttrL2CacheSize, limits.l2_bytes}};
+  *value = static_cast<int>(values.at(which));
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
+  const cudaError_t status = emulator::record("memset", stream, 0, 0);
+  if (status != cudaSuccess) return status;
+  // With `last_blocks`, each stands for a MiB at the end.
+  const std::int64_t last = machine().last_blocks;
+  const std::size_t written = last < 0 ? bytes : std::min<std::size_t>(bytes, last << 20);
+  std::memset(static_cast<char*>(data) + (bytes - written), value, written);
+  return cudaSuccess;
+}

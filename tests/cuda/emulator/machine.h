@@ -1,0 +1,62 @@
+// A test-only GPU on the host, which runs the real kernels, planner and launch code.
+//
+// It takes the least helpful choice that CUDA allows. Shared memory starts as NaN, an asynchronous
+// copy arrives only at its wait, fragments are scrambled, and one warp runs as far ahead as the
+// barriers let it. It refuses misaligned addresses, divergent barriers and warps, instructions that
+// the GPU lacks and launches beyond its limits. AddressSanitizer checks every access.
+//
+// It does not model time, the memory model's weak ordering or nvcc's code generation.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "emulator/gpus.h"
+
+namespace emulator {
+
+// The order in which blocks, warps and lanes run.
+enum class Order { kForward, kBackward, kShuffled };
+
+struct Launch {
+  std::string name;  // The kernel's, or "memset".
+  int device;
+  deformkit::cuda::Stream stream;
+  std::int64_t blocks;
+  std::int64_t shared_bytes;
+};
+
+struct Machine {
+  std::vector<Gpu> gpus = {kH100};
+  int current = 0;
+  int driver_version = 13000;
+  bool has_code = true;  // Whether the build has this GPU's architecture.
+  Order order = Order::kShuffled;
+  std::mt19937 random{1};
+
+  // If not negative, only this many blocks at the end of each launch run. With 0, work is recorded
+  // and memory is left alone, as in a graph capture.
+  std::int64_t last_blocks = -1;
+  // The index in `launches` of one that the GPU refuses.
+  int refused_launch = -1;
+
+  std::vector<Launch> launches;
+  std::map<std::pair<int, const void*>, int> allowed_shared_bytes;
+
+  const Gpu& gpu() const { return gpus[current]; }
+
+  // 0 to count - 1, in `order`.
+  std::vector<int> arrange(int count);
+
+  int count(const std::string& name) const;
+};
+
+Machine& machine();
+
+// Starts again, with this one GPU.
+Machine& reset_machine(const Gpu& gpu = kH100, Order order = Order::kShuffled);
+
+}  // namespace emulator

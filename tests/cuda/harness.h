@@ -1,0 +1,69 @@
+// Runs the CUDA back end on the emulator.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "conv_problem.h"
+#include "deformkit/cuda.h"
+#include "emulator/machine.h"
+
+namespace deformkit::testing {
+
+// Full of NaN, exactly as large as asked for, and off any alignment.
+class DeviceWorkspace {
+ public:
+  explicit DeviceWorkspace(std::size_t bytes) : memory_(bytes + 1, std::byte{0xff}) {}
+  Workspace get() { return {memory_.data() + 1, memory_.size() - 1}; }
+
+ private:
+  std::vector<std::byte> memory_;
+};
+
+inline void run_conv(const ConvProblem& problem, ConvResults& results,
+                     const cuda::Context& context) {
+  const ConvInputs inputs = problem.inputs();
+  const ConvOptions& options = problem.options;
+  cuda::conv_forward(inputs, options, results.output.view(),
+                     DeviceWorkspace(cuda::conv_forward_workspace(inputs, options, context)).get(),
+                     context);
+  const ConvGradients gradients = results.gradients();
+  cuda::conv_backward(
+      inputs, options, problem.grad_output.view(), gradients,
+      DeviceWorkspace(cuda::conv_backward_workspace(inputs, options, gradients, context)).get(),
+      context);
+}
+
+inline ConvCase case_3x3(int64_t batch, int64_t channels, int64_t outputs, int64_t size,
+                         int64_t groups = 1, int64_t offset_groups = 1) {
+  return {.batch = batch,
+          .in_channels = channels,
+          .out_channels = outputs,
+          .groups = groups,
+          .offset_groups = offset_groups,
+          .input_size = {size, size, 1},
+          .kernel = {3, 3, 1},
+          .options = {.padding_begin = {1, 1, 0}, .padding_end = {1, 1, 0}}};
+}
+
+// The message of the Error that `call` throws, or "no error".
+template <class Call>
+std::string error_of(Call call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+inline bool contains(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
+#define EXPECT_CONTAINS(text, part) EXPECT_PRED2(::deformkit::testing::contains, text, part)
+
+}  // namespace deformkit::testing
