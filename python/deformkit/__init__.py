@@ -1,6 +1,6 @@
 """Deformable convolution and its relatives."""
 
-from deformkit import _library
+from deformkit import _cuda, _library
 from deformkit._conv import deform_conv1d, deform_conv2d, deform_conv3d
 from deformkit._convert import convert
 from deformkit._gather import deform_aggregate2d, multi_scale_deform_attn
@@ -34,3 +34,4 @@ __all__ = [
 ]
 
 _library.load_library("cpu")
+_cuda.load()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deformkit._arguments import Padding, PerAxis, conv_options
+from deformkit._conv_examples import conv_examples
 from deformkit._conv_onnx import onnx_conv
 from deformkit._conv_portable import portable_conv
 from deformkit._conv_shape import check_conv
@@ -39,6 +40,7 @@ def _operator(rank: int) -> Operator:
         flops=_flops,
         backward_passes=_backward_passes,
         channels_last_gradients=True,
+        cuda_examples=functools.partial(conv_examples, rank),
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 from deformkit._checks import check_grad_output, check_length
 from deformkit._layout import Layout, is_channels_last
 from deformkit._portable import differentiate
+
+# Makes a random float64 tensor of the given sizes on the CPU.
+Noise = Callable[..., Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Operator:
     backward_passes: Callable[[Sequence[bool]], int]
     # Whether a channels-last tensor gets a channels-last gradient. All others are contiguous.
     channels_last_gradients: bool = False
+    # If it has CUDA kernels: calls for their self-check, which between them reach every kernel.
+    cuda_examples: Callable[[Noise], Iterable[Sequence[Any]]] | None = None
 
     @property
     def forward_op(self) -> torch._ops.OpOverload:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from deformkit import _autograd
+from deformkit import _autograd, _cuda
 from deformkit._library import warn_if_kernels_expected
 from deformkit._operator import Operator
 
@@ -43,6 +43,7 @@ def register(operator: Operator) -> Callable[..., Tensor]:
     # A kernel for a device's own key takes precedence over these.
     LIBRARY.impl(forward, _announced(operator.portable_forward), "CompositeExplicitAutograd")
     LIBRARY.impl(backward, _announced(operator.portable_backward), "CompositeExplicitAutograd")
+    _cuda.register(LIBRARY, operator)
     torch.library.register_fake(operator.forward_op, operator.empty_output, lib=LIBRARY)
     torch.library.register_fake(operator.backward_op, operator.empty_gradients, lib=LIBRARY)
     torch.library.register_vmap(operator.forward_op, _forward_vmap(operator), lib=LIBRARY)
