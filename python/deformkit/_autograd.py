@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd, is_grad_enabled
 
-from deformkit._checks import ArgumentError
 from deformkit._onnx import is_exporting_onnx, is_retracing_for_onnx
 from deformkit._operator import Operator
 from deformkit._portable import differentiate, is_transformed
@@ -101,13 +100,10 @@ def entry_point(operator: Operator, kernel: Callable[..., Tensor]) -> Callable[.
                 return op(*arguments)
             # Nothing stands above autograd, so a round trip through the dispatcher can be spared.
             return kernel(*arguments)
-        except ArgumentError:
+        except RuntimeError:
+            # The autocast kernel does this itself, with the dtypes that the operator saw.
+            if not is_autocasting():
+                operator.blame_arguments(arguments)
             raise
-        except RuntimeError as error:
-            failure = error
-        # C++ can raise only RuntimeError; the shape rule's error is a ValueError as well.
-        if not is_autocasting() and not is_tracing():
-            operator.check(*arguments)
-        raise failure
 
     return call

@@ -33,7 +33,7 @@ def _node_2d(*arguments: Any) -> Tensor:
     tensors, options, result_dtype = arguments[:5], arguments[5:8], arguments[0].dtype
     # The node takes one dtype, and only widening leaves the offsets as they are.
     if any(tensor is not None and tensor.dtype != result_dtype for tensor in tensors):
-        tensors = tuple(None if tensor is None else tensor.float() for tensor in tensors)
+        tensors = tuple(t if t is None or t.dtype == torch.float32 else t.float() for t in tensors)
     input, offset, weight, bias, mask = tensors
     if torch.jit.is_tracing():
         output: Tensor = torch.ops.deformkit.deform_conv2d(*tensors, *arguments[5:])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit._checks import check_grad_output, check_length
+from deformkit._checks import ArgumentError, check_grad_output, check_length
 from deformkit._layout import Layout, is_channels_last
 from deformkit._portable import differentiate
 
@@ -61,6 +61,18 @@ class Operator:
 
     def places(self, names: Sequence[str]) -> list[int]:
         return [self.tensor_names.index(name) for name in names]
+
+    def blame_arguments(self, arguments: Sequence[Any]) -> None:
+        """After a failed call, raises the shape rule's error if it has one.
+
+        C++ can raise only a RuntimeError, and this one is a ValueError as well.
+        """
+        if torch.jit.is_tracing():
+            return
+        try:
+            self.check(*arguments)
+        except ArgumentError as error:
+            raise error from None
 
     def empty_output(self, *arguments: Any) -> Tensor:
         """The forward operator's fake rule."""

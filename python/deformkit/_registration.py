@@ -76,18 +76,27 @@ def _announced(portable_kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+def autocast_dtype(tensor: Tensor, device_type: str) -> torch.dtype:
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return tensor.dtype
+
+
 def _autocast_kernel(operator: Operator, device_type: str) -> Callable[..., Any]:
     op, places = operator.forward_op, operator.places(operator.autocast)
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _AUTOCAST_KEYS[device_type]))
 
     def kernel(*given: Any) -> Any:
-        dtype, arguments = torch.get_autocast_dtype(device_type), list(given)
+        arguments = list(given)
         for place in places:
-            tensor = arguments[place]
-            if tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64:
-                arguments[place] = tensor.to(dtype)
-        with torch._C._ExcludeDispatchKeyGuard(keys):
-            return op(*arguments)
+            if (tensor := given[place]) is not None:
+                arguments[place] = tensor.to(autocast_dtype(tensor, device_type))
+        try:
+            with torch._C._ExcludeDispatchKeyGuard(keys):
+                return op(*arguments)
+        except RuntimeError:
+            operator.blame_arguments(arguments)
+            raise
 
     return kernel
 

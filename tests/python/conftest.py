@@ -12,6 +12,10 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the operators run: cpu, cuda, cuda:1")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::deformkit._library.FallbackWarning")
+
+
 def chosen_device(config):
     # Pytest learns of the option only if it finds this file before it parses its arguments.
     return torch.device(config.getoption("--device", default="cpu"))
@@ -19,9 +23,7 @@ def chosen_device(config):
 
 def pytest_generate_tests(metafunc):
     device = chosen_device(metafunc.config)
-    native = (
-        getattr(torch.ops.deformkit, "_cpu_isas", list)() if device.type == "cpu" else [device.type]
-    )
+    native = torch.ops.deformkit._cpu_isas() if device.type == "cpu" else [device.type]
     for fixture, names in (("native", native), ("backend", [*native, PORTABLE_PATH])):
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, names, indirect=True)

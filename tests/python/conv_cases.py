@@ -201,3 +201,30 @@ LAYER_KINDS = {
     "straddling": {"channels": 12, "out_channels": 9, "groups": 3, "offset_groups": 2},
     "depthwise": {"channels": 18, "out_channels": 18, "groups": 18, "offset_groups": 1},
 }
+
+
+def packed_layer(rank, device="cpu", **changes):
+    """A layer of 4 to 6 channels whose predictor is no longer zero."""
+    options = {"stride": (2, 1, 1)[:rank], "padding": 1, "groups": 2, "offset_groups": 2, **changes}
+    layer = getattr(deformkit, f"PackedDeformConv{rank}d")(4, 6, (3, 2, 2)[:rank], **options)
+    for parameter in layer.predictor.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return layer.to(device)
+
+
+def layer_input(rank, device="cpu", batch=3, grow=0):
+    return torch.randn(batch, 4, *(size + grow for size in (9, 7, 5)[:rank]), device=device)
+
+
+def layer_results(layer, input):
+    """The output, and the gradients of the input and of the parameters."""
+    input = input.detach().requires_grad_()
+    output = layer(input)
+    parameters = [parameter for _, parameter in sorted(layer.named_parameters())]
+    return output, *torch.autograd.grad(output.square().sum(), [input, *parameters])
+
+
+def assert_same_results(layer, other, input):
+    pairs = zip(layer_results(layer, input), layer_results(other, input), strict=True)
+    for found, expected in pairs:
+        assert_near(found, expected)

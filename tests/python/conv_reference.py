@@ -10,7 +10,7 @@ import torch
 
 
 def _array(tensor):
-    return None if tensor is None else tensor.detach().cpu().double().numpy()
+    return None if tensor is None else tensor.detach().cpu().double().resolve_neg().numpy()
 
 
 def _corners(position, size):
