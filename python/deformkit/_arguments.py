@@ -6,7 +6,7 @@ from typing import Any, List, Tuple, Union
 import torch
 from torch import Tensor
 
-from deformkit._checks import ArgumentError
+from deformkit._checks import ArgumentError, fail
 
 # TorchScript knows neither Sequence nor tuples of open length.
 PerAxis = Union[int, Tuple[int], Tuple[int, int], Tuple[int, int, int], List[int]]
@@ -45,6 +45,13 @@ def per_axis(op: str, name: str, value: Padding, rank: int) -> list[int]:
         raise ArgumentError(
             f"{op}: {name} must have {rank} values (one per spatial axis) but has {len(values)}."
         )
+    return values
+
+
+def at_least(op: str, name: str, value: Padding, rank: int, least: int) -> list[int]:
+    values = per_axis(op, name, value, rank)
+    if min(values) < least:
+        fail(op, f"{name} must be at least {least} but is {value}.")
     return values
 
 

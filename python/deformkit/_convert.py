@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from deformkit._checks import fail
-from deformkit._modules import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
+from deformkit._packed_modules import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 
 _PACKED: dict[type, Any] = {
     nn.Conv1d: PackedDeformConv1d,

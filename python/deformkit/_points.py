@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deformkit._arguments import Padding, PerAxis, named_padding, per_axis
+from deformkit._arguments import Padding, PerAxis, at_least, named_padding
 from deformkit._checks import check_tensor, fail, shape_text
 from deformkit._conv_shape import extent_text
 from deformkit._portable import widened
@@ -21,13 +21,6 @@ def _spatial_rank(op: str, name: str, tensor: Tensor) -> int:
             f"shape {shape_text(tensor.shape)}.",
         )
     return tensor.dim() - 2
-
-
-def at_least(op: str, name: str, value: Padding, rank: int, least: int) -> list[int]:
-    values = per_axis(op, name, value, rank)
-    if min(values) < least:
-        fail(op, f"{name} must be at least {least} but is {value}.")
-    return values
 
 
 def positions(
