@@ -50,6 +50,23 @@ BasicView<Memory> view_of(const Tensor& tensor, Memory* data, DType dtype) {
   return view;
 }
 
+// A tensor keeps its sizes when its storage is resized, which is how FSDP frees parameters.
+void check_storage(const char* op, const char* name, const Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  int64_t bytes = 0;
+  int64_t last = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &last));
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    last += capped_product(sizes[axis] - 1, strides[axis]);
+  }
+  if (last < bytes / static_cast<int64_t>(tensor.element_size())) return;
+  fail(op, name, " reaches element ", last, " of a storage that has only ", bytes,
+       " bytes. Its memory was probably freed, as FSDP does to parameters between their uses.");
+}
+
 Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dtype) {
   int32_t device_type = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(model.get(), &device_type));
@@ -81,6 +98,7 @@ ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
     fail(op, name, " must be float32, float64, float16 or bfloat16 but is ",
          foreign_dtype_name(tensor), ". Convert it with .float().");
   }
+  check_storage(op, name, tensor);
   return view_of(tensor, tensor.const_data_ptr(), *dtype);
 }
 
