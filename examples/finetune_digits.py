@@ -8,6 +8,7 @@ moved, once as it is and once converted, on the very same batches.
 import argparse
 import copy
 import math
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ import deformkit
 
 BATCH = 50
 TEST_DIGITS = 1500
+PICTURED_LAYER = 3
 
 
 def load_digits() -> tuple[Tensor, Tensor]:
@@ -36,7 +38,7 @@ def distort(images: Tensor) -> Tensor:
     return F.grid_sample(images, grid, align_corners=False)
 
 
-def make_network() -> nn.Module:
+def make_network() -> nn.Sequential:
     def block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
         return [
             nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
@@ -69,10 +71,33 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     return (model.eval()(images).argmax(1) == labels).float().mean().item()
 
 
+@torch.no_grad()
+def save_picture(path: Path, model: nn.Sequential, digit: Tensor) -> None:
+    from matplotlib import pyplot
+
+    from deformkit import viz
+
+    layer = model[PICTURED_LAYER]
+    assert isinstance(layer, deformkit.PackedDeformConv2d)
+    features = model[:PICTURED_LAYER](digit[None])
+    offset, mask = layer.predictor(features)
+    points = deformkit.sampling_points(offset, 3, layer.stride, layer.padding)
+    figure, axes = pyplot.subplots(1, 3, figsize=(12, 3.9), layout="constrained")
+    viz.plot_sampling_points(digit, points, [(3, 4), (7, 9), (10, 5)], ax=axes[0])
+    viz.plot_offsets(offset, ax=axes[1])
+    viz.plot_mask(mask, 3, ax=axes[2])
+    for ax, title in zip(
+        axes, ("What three output pixels read", "Mean offset", "Each tap's mask"), strict=True
+    ):
+        ax.set_title(title)
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=5, help="of each of the three trainings")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--picture", type=Path, help="a PNG to draw one layer's work in")
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")
@@ -91,7 +116,9 @@ def main() -> None:
     train(plain, *training, arguments.epochs, distorted=False)
     report("trained on upright digits", plain)
 
-    deformable = deformkit.convert(copy.deepcopy(plain), where=lambda name, conv: name != "0")
+    deformable = copy.deepcopy(plain)
+    # The first layer sees only raw pixels, which say little about where to look.
+    deformkit.convert(deformable, where=lambda name, conv: name != "0")
     report("converted", deformable)
 
     for stage, model in (("fine-tuned, plain", plain), ("fine-tuned, converted", deformable)):
@@ -99,6 +126,8 @@ def main() -> None:
         train(model, *training, arguments.epochs, distorted=True)
         report(stage, model)
     print(f"\n{deformkit.offset_report(deformable, test[0])}")
+    if arguments.picture:
+        save_picture(arguments.picture, deformable, test[0][0])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deformkit._checks import fail
+from deformkit._conv_shape import Geometry
+from deformkit._gather_portable import tap_anchors, window_origins
 from deformkit._points import positions
 from deformkit._portable import widened
 from deformkit._table import Table, as_text
@@ -40,11 +42,11 @@ class OffsetReport(list[LayerOffsets]):
 
 
 class _Samples(NamedTuple):
-    """One image's. Both tensors have the spatial axes' coordinates last, in tensor order."""
+    """One image's. Each has the spatial axes last, in tensor order."""
 
     shifts: Tensor
     points: Tensor
-    input_size: Sequence[int]
+    input_size: Sequence[int] | Tensor
 
 
 def _conv_samples(
@@ -62,8 +64,35 @@ def _torchvision_samples(
     return _conv_samples(input, offset, weight, bias, mask, options[:2], options[2:4], options[4:6])
 
 
+def _aggregate_samples(
+    input: Tensor, offset: Tensor, _mask: Any, *options: Any
+) -> Iterator[_Samples]:
+    geometry = Geometry(input.shape[1:3], *options[:4])
+    scale, remove_center = options[5:7]
+    whole, fraction = map(torch.tensor, tap_anchors(geometry, scale, remove_center))
+    origins = window_origins(geometry, whole.device)
+    grid = (origins[:, None, None] + whole + fraction).to(offset.device)
+    for image in offset:
+        shifts = scale * widened(image).reshape(len(origins), -1, len(whole), 2).flip(-1)
+        yield _Samples(shifts, grid + shifts, geometry.input)
+
+
+def _attention_samples(
+    _value: Any, locations: Tensor, _weights: Any, shapes: Tensor | None, sizes: list[int], _: bool
+) -> Iterator[_Samples]:
+    levels = (torch.tensor(sizes) if shapes is None else shapes).to(locations.device)
+    levels = levels.reshape(-1, 1, 2)
+    for image in locations:
+        points = widened(image).flip(-1) * levels - 0.5
+        # The operator never sees the reference points. A query's samples spread around its own.
+        centres = points.where(points.isfinite(), torch.nan).nanmean((1, 3), keepdim=True)
+        yield _Samples(points - centres, points, levels)
+
+
 _SAMPLERS: dict[str, Callable[..., Iterator[_Samples]]] = {
     **{f"deformkit::deform_conv{rank}d": _conv_samples for rank in (1, 2, 3)},
+    "deformkit::deform_aggregate2d": _aggregate_samples,
+    "deformkit::multi_scale_deform_attn": _attention_samples,
     "torchvision::deform_conv2d": _torchvision_samples,
 }
 
@@ -75,7 +104,7 @@ def _summary(name: str, images: Iterator[_Samples]) -> LayerOffsets:
         finite = shifts.isfinite()
         # In float64, as the square of a runaway offset overflows float32.
         lengths = shifts[finite.all(-1)].cpu().double().norm(dim=-1)
-        beyond = ((points <= -1) | (points >= points.new_tensor(input_size))).any(-1)
+        beyond = ((points <= -1) | (points >= torch.as_tensor(input_size).to(points))).any(-1)
         samples += beyond.numel()
         finite_samples += lengths.numel()
         outside += int(beyond.sum())
@@ -132,7 +161,9 @@ def offset_report(model: nn.Module, *inputs: Any) -> OffsetReport:
         A list that prints as a table, with an entry for each call, in order:
         `name`, of the innermost module that was running; `mean_length` and `max_length` of the
         finite offsets, in pixels; `outside_share`, the fraction of samples that touch no pixel;
-        and `non_finite`, the number of offset values that are NaN or infinite.
+        and `non_finite`, the number of offset values that are NaN or infinite. Attention has
+        locations in place of offsets: its lengths are distances from the mean location of the
+        query on that level.
     """
     if not isinstance(model, nn.Module):
         fail("offset_report", f"model must be an nn.Module but is a {type(model).__name__}.")

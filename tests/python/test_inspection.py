@@ -153,3 +153,33 @@ def test_report_of_nothing():
     assert str(offset_report(nn.ReLU(), torch.ones(1))) == "No deformable layer ran."
     (entry,) = offset_report(shifted_layer(0.0, 0.0), torch.ones(0, 2, 4, 4))
     assert math.isnan(entry.mean_length) and entry.non_finite == 0
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def test_the_report_reads_an_aggregation_as_scaled_dx_dy():
+    offset = torch.tensor([1.5, 0.0]).repeat(2, 4, 10, 2)  # 3 pixels to the right, once scaled.
+    layer = Calls(
+        lambda *tensors: deformkit.deform_aggregate2d(*tensors, 1, groups=2, offset_scale=2)
+    )
+    (entry,) = offset_report(layer, torch.randn(2, 4, 10, 6), offset, torch.ones(2, 4, 10, 2))
+    assert entry[1:] == (3, 3, 0.3, 0)
+
+
+@pytest.mark.parametrize("as_given", [list, torch.tensor])
+def test_the_report_measures_attention_from_each_querys_mean_location(as_given):
+    shapes = as_given([(2, 8), (4, 4)])
+    # In pixels, the first level's x are 4 apart and the second's y 6, with one outside.
+    locations = torch.tensor([[[0.25, 0.5], [0.75, 0.5]], [[0.5, 0.5], [0.5, 2.0]]])
+    locations = locations.repeat(1, 3, 1, 1, 1, 1)
+    layer, value = Calls(deformkit.multi_scale_deform_attn), torch.randn(1, 32, 1, 4)
+    (entry,) = offset_report(layer, value, shapes, locations, torch.ones(1, 3, 1, 2, 2))
+    assert entry[1:] == (2.5, 3, 0.25, 0)
+
+    locations[0, 0, 0, 0, 0, 0] = math.inf
+    (entry,) = offset_report(layer, value, shapes, locations, torch.ones(1, 3, 1, 2, 2))
+    assert (entry.max_length, entry.non_finite) == (3, 1)
