@@ -41,7 +41,7 @@ CPP_SOURCES = $(call sources,'*.h' '*.cpp' '*.cuh' '*.cu')
 
 .PHONY: help
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -86,12 +86,52 @@ test-python: install-for-tests
 test-large: install-for-tests ## Run the tests that take minutes or many GiB
 	$(BIN)/python -m pytest -m large $(ARGS)
 
+# $(call configure,FOLDER) starts a command that sets up the C++ library and its tests alone.
+configure = cmake -B build/$(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+  -DDEFORMKIT_BUILD_TESTS=ON -DDEFORMKIT_CUDA=OFF -DDEFORMKIT_WERROR=$(WERROR)
+INSTRUMENTED := -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
+# $(call test_cpu_library,FOLDER) leaves out the CUDA emulator, which is slow to compile.
+test_cpu_library = cmake --build build/$(1) --target tests/cpp/all && \
+  $(CTEST) --test-dir build/$(1)/tests/cpp
+
 .PHONY: test-sanitize
 test-sanitize: $(call packages,cmake) ## Run the C++ tests under ASan and UBSan
-	cmake -S . -B build/sanitize --log-level=WARNING -DDEFORMKIT_BUILD_TESTS=ON -DDEFORMKIT_CUDA=OFF \
-	  -DDEFORMKIT_SANITIZE=address,undefined -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
+	$(call configure,sanitize) -S . $(INSTRUMENTED) -DDEFORMKIT_SANITIZE=address,undefined
 	cmake --build build/sanitize
 	$(CTEST) --test-dir build/sanitize
+
+.PHONY: test-tsan
+test-tsan: $(call packages,cmake) ## Run the CPU library's tests under ThreadSanitizer
+	$(call configure,tsan) -S . $(INSTRUMENTED) -DDEFORMKIT_SANITIZE=thread
+	$(call test_cpu_library,tsan)
+
+.PHONY: test-clang
+test-clang: $(call packages,cmake) ## Run them built by clang, as another project's subdirectory
+	$(call configure,clang) -S tests/packaging/parent -DCMAKE_CXX_COMPILER=clang++
+	cmake --build build/clang --target deformkit/tests/cpp/all find_shift
+	$(CTEST) --test-dir build/clang/deformkit/tests/cpp
+	build/clang/example/find_shift
+
+ARM_TOOLCHAIN := --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
+build/arm-gtest/installed: | $(call packages,cmake)
+	cmake -S /usr/src/googletest -B $(@D) --log-level=WARNING $(ARM_TOOLCHAIN) -DBUILD_GMOCK=OFF
+	cmake --build $(@D)
+	cmake --install $(@D) --prefix $@ >/dev/null
+
+.PHONY: test-arm
+test-arm: build/arm-gtest/installed ## Run them on an emulated 64-bit Arm CPU, with NEON
+	$(call configure,arm) -S . $(ARM_TOOLCHAIN) -DGTest_ROOT=$(abspath $<)
+	export DEFORMKIT_CPU_ISA=neon && $(call test_cpu_library,arm)
+
+# $(call test_on_x86,QEMU_CPU,SET,FLAGS) checks that the CPU gets that set's kernels, and tests them.
+test_on_x86 = qemu-x86_64 -cpu $(1),check=off $(BUILD)/tests/cpp/deformkit_example \
+  | grep 'with the $(2) kernels' && for tests in $(BUILD)/tests/cpp/deformkit_*_tests; do \
+  qemu-x86_64 -cpu $(1),check=off $$tests --gtest_brief=1 $(3) || exit; done
+
+.PHONY: test-old-cpus
+test-old-cpus: install-for-tests ## Run them on emulated x86 CPUs without AVX-512, and without AVX
+	$(call test_on_x86,Haswell,avx2,--gtest_filter='-*/portable')
+	$(call test_on_x86,qemu64,portable)
 
 .PHONY: lint
 lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
@@ -118,7 +158,20 @@ format: $(call packages,lint) ## Format every source file
 	@clang-format -i $(CPP_SOURCES)
 
 .PHONY: check-all
-check-all: lint test test-sanitize test-large ## Run every check that needs no GPU
+check-all: lint test test-large test-sanitize test-tsan test-clang test-arm test-old-cpus ## Run the linters and all the tests above
+
+FUZZ_SECONDS ?= 1200
+.PHONY: fuzz
+fuzz: $(call packages,cmake) ## Run libFuzzer on the C++ API under ASan and UBSan, for 20 minutes
+	$(call configure,fuzz) -S . $(INSTRUMENTED) -DCMAKE_CXX_COMPILER=clang++ \
+	  -DDEFORMKIT_SANITIZE=address,undefined,fuzzer-no-link \
+	  -DCMAKE_CXX_FLAGS=-fno-sanitize-coverage=trace-cmp,stack-depth
+	cmake --build build/fuzz --target deformkit_fuzzer
+	$(BIN)/python tools/fuzz.py build/fuzz/tests/cpp/fuzz/deformkit_fuzzer $(FUZZ_SECONDS) $(ARGS)
+
+.PHONY: dist-check
+dist-check: $(call packages,dist) ## Install a wheel, an sdist and a git URL afresh, and test them
+	$(BIN)/python tools/dist_check.py $(ARGS)
 
 .PHONY: clean
 clean: ## Remove what was built; the virtual environment stays

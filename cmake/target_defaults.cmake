@@ -16,6 +16,9 @@ function(deformkit_target_defaults target)
   if(DEFORMKIT_SANITIZE)
     list(APPEND flags -fsanitize=${DEFORMKIT_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
+    if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+      list(APPEND flags -Wno-pass-failed)  # Instrumented loops cannot be vectorised.
+    endif()
     target_link_options(${target} PUBLIC -fsanitize=${DEFORMKIT_SANITIZE})
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
