@@ -57,21 +57,30 @@ ConstView ConvCall::grad_output_view(const Tensor& grad_output) const {
   return result;
 }
 
-AllocatedGradients ConvCall::allocate_gradients(const std::vector<bool>& output_mask) const {
+ConvGradients ConvCall::gradient_shapes(const std::vector<bool>& output_mask) const {
   check_length(op_, "output_mask", output_mask.size(), 5, "input, offset, weight, bias, mask");
-  ConvGradients views;
-  const auto gradient = [&](int index, const OptionalTensor& tensor,
-                            const std::optional<ConstView>& model, std::optional<View>& view) {
-    if (!output_mask[index] || !model) return allocate(arguments_.input, Sizes{1, {0}}, false);
+  const auto shape = [&](int index, const std::optional<ConstView>& model) -> std::optional<View> {
+    if (!output_mask[index] || !model) return std::nullopt;
+    return View{nullptr, model->dtype, model->sizes};
+  };
+  return {shape(0, inputs_.input), shape(1, inputs_.offset), shape(2, inputs_.weight),
+          shape(3, inputs_.bias), shape(4, inputs_.mask)};
+}
+
+AllocatedGradients ConvCall::allocate_gradients(const std::vector<bool>& output_mask) const {
+  ConvGradients views = gradient_shapes(output_mask);
+  const auto gradient = [&](const OptionalTensor& tensor, const std::optional<ConstView>& model,
+                            std::optional<View>& view) {
+    if (!view || !model) return allocate(arguments_.input, Sizes{1, {0}}, false);
     Tensor result = allocate(*tensor, model->sizes, is_channels_last(*model));
     view = writable_view(result);
     return result;
   };
-  GradientTensors tensors{gradient(0, arguments_.input, inputs_.input, views.input),
-                          gradient(1, arguments_.offset, inputs_.offset, views.offset),
-                          gradient(2, arguments_.weight, inputs_.weight, views.weight),
-                          gradient(3, arguments_.bias, inputs_.bias, views.bias),
-                          gradient(4, arguments_.mask, inputs_.mask, views.mask)};
+  GradientTensors tensors{gradient(arguments_.input, inputs_.input, views.input),
+                          gradient(arguments_.offset, inputs_.offset, views.offset),
+                          gradient(arguments_.weight, inputs_.weight, views.weight),
+                          gradient(arguments_.bias, inputs_.bias, views.bias),
+                          gradient(arguments_.mask, inputs_.mask, views.mask)};
   return {std::move(tensors), views};
 }
 

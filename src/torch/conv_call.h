@@ -49,6 +49,9 @@ class ConvCall {
 
   ConstView grad_output_view(const Tensor& grad_output) const;
 
+  // The wanted gradients without memory, so that a call can be planned before it allocates.
+  ConvGradients gradient_shapes(const std::vector<bool>& output_mask) const;
+
   // Each gradient is channels-last if its tensor is, and contiguous otherwise.
   AllocatedGradients allocate_gradients(const std::vector<bool>& output_mask) const;
 

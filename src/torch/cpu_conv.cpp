@@ -36,9 +36,10 @@ GradientTensors backward(const Tensor& grad_output, const Tensor& input, const T
       Rank, {input, offset, weight, bias, mask, stride, padding, dilation, edge_gradient});
   const ConstView grad_view = call.grad_output_view(grad_output);
   const cpu::Context context = cpu_context();
+  const std::size_t bytes = cpu::conv_backward_workspace(
+      call.inputs(), call.options(), call.gradient_shapes(output_mask), context);
   AllocatedGradients gradients = call.allocate_gradients(output_mask);
-  const CpuScratch scratch(
-      input, cpu::conv_backward_workspace(call.inputs(), call.options(), gradients.views, context));
+  const CpuScratch scratch(input, bytes);
   cpu::conv_backward(call.inputs(), call.options(), grad_view, gradients.views, scratch.workspace(),
                      context);
   return std::move(gradients.tensors);
@@ -68,11 +69,7 @@ std::tuple<int64_t, int64_t> workspace_bytes(const Tensor& input, const Tensor& 
   const ConvCall call = call_of_any_rank(
       {input, offset, weight, bias, mask, stride, padding, dilation, edge_gradient});
   const ConvInputs& inputs = call.inputs();
-  const auto shaped = [](const std::optional<ConstView>& view) {
-    return view ? std::optional(View{nullptr, view->dtype, view->sizes}) : std::nullopt;
-  };
-  const ConvGradients gradients{shaped(inputs.input), shaped(inputs.offset), shaped(inputs.weight),
-                                shaped(inputs.bias), shaped(inputs.mask)};
+  const ConvGradients gradients = call.gradient_shapes(std::vector<bool>(5, true));
   return {cpu::conv_forward_workspace(inputs, call.options(), cpu_context()),
           cpu::conv_backward_workspace(inputs, call.options(), gradients, cpu_context())};
 }

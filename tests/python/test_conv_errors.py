@@ -134,6 +134,25 @@ def test_the_table_starts_from_good_calls(device, changes):
     assert getattr(torch.ops.deformkit, name)(*arguments).shape[:2] == (2, 6)
 
 
+def test_a_call_past_a_limit_allocates_nothing():
+    huge_image = {"input": (2, 4, 2**22, 2**22), "stride": [2**19] * 2}
+    for changes in (huge_image, {"padding": [2**40] * 4}, {"input": (2, 4, 2**25, 2**25)}):
+        arguments = build(changes, "cpu")[1]
+        backward = (torch.zeros(2, 6, 8, 8), *arguments, [True] * 5)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            message_of("too large.*limit", torch.ops.deformkit.deform_conv2d, *arguments)
+            message_of("too large.*limit", torch.ops.deformkit.deform_conv2d_backward, *backward)
+        names = {event.name for event in profile.events()}
+        assert names == {"deformkit::deform_conv2d", "deformkit::deform_conv2d_backward"}
+
+
+def test_a_call_that_no_memory_holds_says_so():
+    batch = 2**37
+    huge = {name: (batch, *GOOD[name][1:]) for name in ("input", "offset", "mask")}
+    pattern = rf"out of memory on cpu: .* shape \({batch}, 6, 8, 8\)"
+    message_of(pattern, torch.ops.deformkit.deform_conv2d, *build(huge, "cpu")[1])
+
+
 @pytest.mark.parametrize("on_meta", [False, True])
 def test_backward_operator_checks_its_own_arguments(device, on_meta):
     call = make_call("meta" if on_meta else device)
