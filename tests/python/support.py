@@ -32,14 +32,18 @@ TOLERANCES = {
 
 def assert_near(found, expected, name="result", least_scale=0.0, dtype=None):
     """Compares with a float64 result, relative to its largest finite value. NaNs must coincide."""
-    expected = expected.detach().cpu().double()
+    tolerance = TOLERANCES[dtype or found.dtype]
+    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     finite = expected[expected.isfinite()].abs()
     scale = max(least_scale, finite.max().item() if finite.numel() else 0.0)
+    # Most comparisons end here, which is several times quicker than assert_close.
+    if found.shape == expected.shape and ((found - expected).abs() <= tolerance * scale).all():
+        return
     torch.testing.assert_close(
-        found.detach().cpu().double(),
+        found,
         expected,
         rtol=0,
-        atol=TOLERANCES[dtype or found.dtype] * scale,
+        atol=tolerance * scale,
         equal_nan=True,
         msg=lambda text: f"{name}: {text}",
     )

@@ -2,14 +2,15 @@
 
 import importlib
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 from conv_cases import RANKS, layer_input, make_call, packed_layer, small_call
 from support import assert_near, jit
+
+# A machine that only checks the GPU kernels need not have these.
+onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])

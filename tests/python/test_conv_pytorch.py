@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -22,7 +23,7 @@ from conv_cases import (
     packed_layer,
     small_call,
 )
-from support import assert_near
+from support import OperatorLog, assert_near
 
 DISTRIBUTED_EXAMPLE = Path(__file__).parents[2] / "examples" / "train_distributed.py"
 
@@ -40,6 +41,28 @@ def test_autocast_never_rounds_offset_or_mask(backend, device, rank, dtype):
     for name in NAMES:
         assert found[name].dtype == torch.float32
         assert_near(found[name], expected[name], name, dtype=expected[name].dtype)
+
+
+@pytest.mark.parametrize("rank", RANKS)
+def test_cuda_autocast_on_fake_tensors(rank):
+    class Spy(OperatorLog):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is call.op:
+                self.dtypes = [tensor.dtype for tensor in args[:5]]
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    call = small_call(rank)
+    with FakeTensorMode(), Spy() as spy:
+        tensors = [torch.empty(t.shape, device="cuda") for t in call.tensors.values()]
+        # torch.autocast("cuda") turns itself off where there is no GPU.
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            output = call.function(*tensors)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    half, single = torch.float16, torch.float32
+    assert spy.dtypes == [half, single, half, half, single]
+    assert (output.dtype, output.device.type) == (half, "cuda")
 
 
 def test_autocast_leaves_float64_alone(device):
@@ -127,7 +150,7 @@ def test_a_forked_data_loader_worker_runs_it_after_its_parent_has():
     call.check(found)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.large), "fsdp"])
 def test_two_processes_train_as_one_does(strategy, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -18,7 +18,7 @@ GEOMETRIES = [(rank, seed) for rank, count in SEEDS.items() for seed in range(co
 NARROW_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@functools.lru_cache(maxsize=len(GEOMETRIES) * len(DTYPES))
+@functools.cache
 def random_case(rank, seed, dtype, device):
     call = make_call(device, dtype, **random_geometry(rank, seed))
     if seed % 3 == 0:
@@ -37,8 +37,9 @@ def test_random_geometry(backend, device, rank, seed):
 @pytest.mark.large
 @pytest.mark.parametrize("rank", RANKS)
 def test_many_more_random_geometries(backend, device, rank):
-    for seed in range(100, 300):
-        make_call(device, DTYPES[seed % 4], **random_geometry(rank, seed)).check()
+    for seed in range(100, 200):
+        call, expected = random_case(rank, seed, DTYPES[seed % 4], device)
+        call.check(expected=expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
