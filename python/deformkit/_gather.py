@@ -13,6 +13,7 @@ from deformkit._checks import fail
 from deformkit._gather_onnx import onnx_aggregate, onnx_attention
 from deformkit._gather_portable import portable_aggregate, portable_attention
 from deformkit._gather_shape import AGGREGATE, ATTENTION, check_aggregate, check_attention
+from deformkit._onnx import is_exporting_onnx
 from deformkit._operator import Operator
 from deformkit._registration import register
 
@@ -138,20 +139,24 @@ def deform_aggregate2d(
         return _call_aggregate(input, offset, mask, *geometry, *scalars, *map(bool, flags))
 
 
-def _flat_sizes(shapes: Any) -> list[int]:
+def _from_list(shapes: Any) -> tuple[Tensor | None, list[int]]:
     def length(size: Any) -> Any:
         # Converting a symbolic or traced size would fix it.
         dynamic = isinstance(size, (int, torch.SymInt)) or torch.jit.is_tracing()
         return size if dynamic else index(size)
 
     try:
-        return [length(size) for height, width in shapes for size in (height, width)]
+        sizes = [length(size) for height, width in shapes for size in (height, width)]
     except (TypeError, ValueError):
         fail(
             ATTENTION,
             "spatial_shapes must be a tensor or a list of (height, width) pairs of integers, but "
             f"is {shapes!r}. A single level is [(height, width)].",
         )
+    if sizes and torch.jit.is_tracing() and not is_exporting_onnx():
+        # The tracer cannot record a list of symbolic integers.
+        return torch.stack([torch.as_tensor(size) for size in sizes]).view(-1, 2), []
+    return None, sizes
 
 
 def multi_scale_deform_attn(
@@ -182,7 +187,7 @@ def multi_scale_deform_attn(
     if isinstance(spatial_shapes, Tensor):
         shapes = spatial_shapes
     elif not torch.jit.is_scripting():
-        sizes = _flat_sizes(spatial_shapes)
+        shapes, sizes = _from_list(spatial_shapes)
     elif torch.jit.isinstance(spatial_shapes, List[Tuple[int, int]]):
         for height, width in spatial_shapes:
             sizes += [height, width]

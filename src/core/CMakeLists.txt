@@ -1,1 +1,1 @@
-target_sources(deformkit PRIVATE checks.cpp conv_shape.cpp)
+target_sources(deformkit PRIVATE checks.cpp conv_shape.cpp gather_call.cpp gather_shape.cpp)

@@ -66,6 +66,21 @@ void check_tensor(const char* op, const char* name, const ConstView& view, int r
   }
 }
 
+void check_not_empty(const char* op, const char* name, const Sizes& sizes, int first_axis) {
+  for (int axis = first_axis; axis < sizes.rank; ++axis) {
+    if (sizes[axis] > 0) continue;
+    fail(op, name, " has shape ", sizes, ", but only the batch may be empty. ",
+         "A slice or an earlier layer probably left nothing.");
+  }
+}
+
+void check_length(const char* op, const char* name, std::size_t length, int expected,
+                  const char* meaning) {
+  if (length == static_cast<std::size_t>(expected)) return;
+  fail(op, name, " must have ", expected, " values (", meaning, ") but has ",
+       static_cast<int64_t>(length), ".");
+}
+
 void check_matches(const char* op, const char* name, const ConstView& view, const char* model,
                    const Sizes& sizes, DType dtype) {
   if (view.sizes.rank != sizes.rank ||

@@ -39,6 +39,13 @@ template <class... Parts>
 void check_tensor(const char* op, const char* name, const ConstView& view, int rank,
                   const char* layout);
 
+// No size from `first_axis` on is 0.
+void check_not_empty(const char* op, const char* name, const Sizes& sizes, int first_axis);
+
+// A list has the `expected` number of values, which `meaning` explains.
+void check_length(const char* op, const char* name, std::size_t length, int expected,
+                  const char* meaning);
+
 // The view has exactly these sizes and this dtype, which are those of `model`.
 void check_matches(const char* op, const char* name, const ConstView& view, const char* model,
                    const Sizes& sizes, DType dtype);

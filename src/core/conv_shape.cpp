@@ -50,17 +50,6 @@ std::string option_text(const ConvShape& shape, AxisField field) {
   return uniform ? to_text(values[0]) : to_text(values);
 }
 
-std::string geometry_text(const ConvShape& shape) {
-  std::string padding = option_text(shape, &ConvAxis::padding_begin);
-  if (!same_on_all_axes(shape, &ConvAxis::padding_begin, shape, &ConvAxis::padding_end)) {
-    padding += concat(" before and ", option_text(shape, &ConvAxis::padding_end), " after");
-  }
-  return concat("input ", extent_text(shape, &ConvAxis::input), ", kernel ",
-                extent_text(shape, &ConvAxis::kernel), ", stride ",
-                option_text(shape, &ConvAxis::stride), ", padding ", padding, ", dilation ",
-                option_text(shape, &ConvAxis::dilation));
-}
-
 // 0 if the kernel does not fit.
 int64_t output_size(const ConvAxis& axis) {
   const int64_t room = axis.padded_input() - capped_product(axis.dilation, axis.kernel - 1) - 1;
@@ -89,53 +78,25 @@ void check_dtypes(const char* op, const ConvInputs& inputs) {
   if (inputs.mask) check_coordinate_dtype(op, "mask", inputs.mask->dtype, "input", dtype);
 }
 
-void check_option(const ConvShape& shape, const char* name, AxisField field, int64_t least,
-                  const char* advice) {
+void check_option(const char* op, const ConvShape& shape, const char* name, AxisField field,
+                  int64_t least, const char* advice) {
   for (const ConvAxis& axis : shape.axes) {
     if (axis.*field < least) {
-      fail(conv_name(shape.rank), name, " must be at least ", least, " but is ",
-           option_text(shape, field), ". ", advice);
+      fail(op, name, " must be at least ", least, " but is ", option_text(shape, field), ". ",
+           advice);
     }
     if (axis.*field > kSizeLimit) {
-      fail(conv_name(shape.rank), name, " is ", option_text(shape, field),
-           ", which is too large: the limit is 2^48.");
+      fail(op, name, " is ", option_text(shape, field), ", which is too large: the limit is 2^48.");
     }
   }
 }
 
-// Fills in the axes' output sizes.
-void check_geometry(ConvShape& shape) {
-  const char* op = conv_name(shape.rank);
-  const char* order = "The order of the arguments is stride, padding, dilation.";
-  check_option(shape, "stride", &ConvAxis::stride, 1, order);
-  check_option(shape, "dilation", &ConvAxis::dilation, 1, order);
-  for (const AxisField side : {&ConvAxis::padding_begin, &ConvAxis::padding_end}) {
-    check_option(shape, "padding", side, 0, "To crop, slice the input.");
-  }
+void check_output_size(const ConvShape& shape) {
   int64_t elements = capped_product(larger(shape.batch, 1), shape.out_channels);
-  for (ConvAxis& axis : shape.axes) {
-    if (axis.padded_input() > kSizeLimit) {
-      fail(op, "the padded input is too large (", geometry_text(shape), "): the limit is 2^48.");
-    }
-    axis.output = output_size(axis);
-    if (axis.output == 0) {
-      fail(op, "the kernel is larger than the padded input (", geometry_text(shape),
-           "), so there is no output. Add padding, or use a larger input.");
-    }
-    elements = capped_product(elements, axis.output);
-  }
-  if (elements > kSizeLimit) {
-    fail(op, "the output would have shape ", output_sizes(shape),
-         ", which is too large: the limit is 2^48 elements (", geometry_text(shape), ").");
-  }
-}
-
-void check_not_empty(const char* op, const char* name, const Sizes& sizes, int first_axis) {
-  for (int axis = first_axis; axis < sizes.rank; ++axis) {
-    if (sizes[axis] > 0) continue;
-    fail(op, name, " has shape ", sizes, ", but only the batch may be empty. ",
-         "A slice or an earlier layer probably left nothing.");
-  }
+  for (const ConvAxis& axis : shape.axes) elements = capped_product(elements, axis.output);
+  if (elements <= kSizeLimit) return;
+  fail(conv_name(shape.rank), "the output would have shape ", output_sizes(shape),
+       ", which is too large: the limit is 2^48 elements (", geometry_text(shape), ").");
 }
 
 int64_t count_groups(const ConvShape& shape, const ConvInputs& inputs) {
@@ -265,6 +226,36 @@ void for_each_gradient(const ConvInputs& inputs, const ConvGradients& gradients,
 
 const char* conv_name(int rank) { return kRankNames[rank - 1].op; }
 
+std::string geometry_text(const ConvShape& shape) {
+  std::string padding = option_text(shape, &ConvAxis::padding_begin);
+  if (!same_on_all_axes(shape, &ConvAxis::padding_begin, shape, &ConvAxis::padding_end)) {
+    padding += concat(" before and ", option_text(shape, &ConvAxis::padding_end), " after");
+  }
+  return concat("input ", extent_text(shape, &ConvAxis::input), ", kernel ",
+                extent_text(shape, &ConvAxis::kernel), ", stride ",
+                option_text(shape, &ConvAxis::stride), ", padding ", padding, ", dilation ",
+                option_text(shape, &ConvAxis::dilation));
+}
+
+void check_geometry(const char* op, ConvShape& shape) {
+  const char* order = "The order of the arguments is stride, padding, dilation.";
+  check_option(op, shape, "stride", &ConvAxis::stride, 1, order);
+  check_option(op, shape, "dilation", &ConvAxis::dilation, 1, order);
+  for (const AxisField side : {&ConvAxis::padding_begin, &ConvAxis::padding_end}) {
+    check_option(op, shape, "padding", side, 0, "To crop, slice the input.");
+  }
+  for (ConvAxis& axis : shape.axes) {
+    if (axis.padded_input() > kSizeLimit) {
+      fail(op, "the padded input is too large (", geometry_text(shape), "): the limit is 2^48.");
+    }
+    axis.output = output_size(axis);
+    if (axis.output == 0) {
+      fail(op, "the kernel is larger than the padded input (", geometry_text(shape),
+           "), so there is no output. Add padding, or use a larger input.");
+    }
+  }
+}
+
 ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options) {
   const int rank = options.spatial_rank;
   if (rank < 1 || rank > kMaxSpatialRank) {
@@ -295,7 +286,8 @@ ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options) {
                         .dilation = options.dilation[axis]};
   }
   shape.groups = count_groups(shape, inputs);
-  check_geometry(shape);
+  check_geometry(op, shape);
+  check_output_size(shape);
   shape.offset_groups = count_offset_groups(shape, inputs.offset.sizes[1]);
   check_map(shape, "offset", inputs.offset.sizes);
   if (inputs.mask) check_mask(shape, inputs.mask->sizes);

@@ -1,6 +1,8 @@
 // The validated shape of a deformable convolution. Code below the checks trusts it.
 #pragma once
 
+#include <string>
+
 #include "core/arithmetic.h"
 #include "deformkit/conv.h"
 
@@ -62,6 +64,10 @@ struct WantedGradients {
 
 // "deform_conv2d" and the like, as errors name the operator.
 const char* conv_name(int rank);
+
+// These read only the rank and the axes. The check fills in the axes' output sizes.
+std::string geometry_text(const ConvShape& shape);
+void check_geometry(const char* op, ConvShape& shape);
 
 // Checks sizes, dtypes and options, and throws Error on the first fault. Ignores addresses.
 ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options);

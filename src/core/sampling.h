@@ -59,6 +59,19 @@ DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
   return sample;
 }
 
+// Whether a corner of the sample is a pixel that it may touch.
+template <int Rank, class Real, class Index>
+DEFORMKIT_INLINE bool corner_exists(const Sample<Rank, Real, Index>& sample,
+                                    const Index (&size)[Rank], int corner) {
+  bool exists = sample.inside();
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis < Rank; ++axis) {
+    exists &= is_upper_corner<Rank>(corner, axis) ? sample.cell[axis] < size[axis] - 1
+                                                  : sample.cell[axis] >= 0;
+  }
+  return exists;
+}
+
 // `value` inside, exactly 0 outside (even if `value` is not finite), NaN for a NaN offset.
 template <class Real>
 DEFORMKIT_INLINE Real if_present(Real presence, Real value) {

@@ -5,6 +5,8 @@ target_sources(deformkit PRIVATE
   conv_driver.cpp
   conv_plan.cpp
   forward_plan.cpp
+  gather_driver.cpp
+  gather_plan.cpp
   machine.cpp
   pixel_tensor.cpp
   scheduler.cpp
@@ -12,7 +14,7 @@ target_sources(deformkit PRIVATE
   staged_layout.cpp
   thread_team.cpp)
 
-set(kernel_sources kernels/conv.cpp)
+set(kernel_sources kernels/conv.cpp kernels/gather.cpp)
 
 # Compiles the kernels once more, into a namespace of their own.
 function(deformkit_add_kernels name enumerator)

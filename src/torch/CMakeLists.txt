@@ -13,7 +13,7 @@ endif()
 find_library(torch_cpu_library torch_cpu HINTS ${torch_root}/lib REQUIRED NO_CACHE)
 
 # What the CPU and the CUDA library share.
-add_library(deformkit_binding STATIC conv_call.cpp views.cpp)
+add_library(deformkit_binding STATIC conv_call.cpp gather_arguments.cpp views.cpp)
 deformkit_target_defaults(deformkit_binding)
 target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_root}/include)
 target_compile_definitions(deformkit_binding PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
@@ -24,7 +24,7 @@ if(NOT APPLE)
 endif()
 
 # PyTorch is loaded first, so the library needs no path to it.
-add_library(deformkit_cpu MODULE cpu_conv.cpp cpu_info.cpp cpu_runtime.cpp)
+add_library(deformkit_cpu MODULE cpu_conv.cpp cpu_gather.cpp cpu_info.cpp cpu_runtime.cpp)
 deformkit_target_defaults(deformkit_cpu)
 target_link_libraries(deformkit_cpu PRIVATE deformkit_binding)
 install(TARGETS deformkit_cpu LIBRARY DESTINATION deformkit)

@@ -8,13 +8,6 @@
 namespace deformkit::binding {
 namespace {
 
-void check_length(const char* op, const char* name, std::size_t length, int expected,
-                  const char* meaning) {
-  if (length == static_cast<std::size_t>(expected)) return;
-  fail(op, name, " must have ", expected, " values (", meaning, ") but has ",
-       static_cast<int64_t>(length), ".");
-}
-
 ConvOptions read_options(int rank, const ConvArguments& arguments) {
   const char* op = conv_name(rank);
   check_length(op, "stride", arguments.stride.size(), rank, "one per spatial axis");

@@ -19,25 +19,6 @@ std::optional<DType> dtype_of(const Tensor& tensor) {
   return std::nullopt;
 }
 
-std::string foreign_dtype_name(const Tensor& tensor) {
-  const std::pair<int32_t, const char*> names[] = {
-      {aoti_torch_dtype_uint8(), "uint8"},         {aoti_torch_dtype_int8(), "int8"},
-      {aoti_torch_dtype_int16(), "int16"},         {aoti_torch_dtype_int32(), "int32"},
-      {aoti_torch_dtype_int64(), "int64"},         {aoti_torch_dtype_bool(), "bool"},
-      {aoti_torch_dtype_complex64(), "complex64"}, {aoti_torch_dtype_complex128(), "complex128"}};
-  int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  for (const auto& [known, name] : names) {
-    if (code == known) return name;
-  }
-  return concat("of another ", static_cast<int64_t>(tensor.element_size()), "-byte dtype");
-}
-
-std::string device_name(const Tensor& tensor) {
-  if (tensor.is_cpu()) return "cpu";
-  return tensor.is_cuda() ? concat("cuda:", tensor.get_device_index()) : "another device";
-}
-
 template <class Memory>
 BasicView<Memory> view_of(const Tensor& tensor, Memory* data, DType dtype) {
   const auto sizes = tensor.sizes();
@@ -48,23 +29,6 @@ BasicView<Memory> view_of(const Tensor& tensor, Memory* data, DType dtype) {
   std::copy_n(sizes.begin(), kept, view.sizes.values.begin());
   std::copy_n(strides.begin(), kept, view.strides.begin());
   return view;
-}
-
-// A tensor keeps its sizes when its storage is resized, which is how FSDP frees parameters.
-void check_storage(const char* op, const char* name, const Tensor& tensor) {
-  if (tensor.numel() == 0) return;
-  int64_t bytes = 0;
-  int64_t last = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &last));
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
-    last += capped_product(sizes[axis] - 1, strides[axis]);
-  }
-  if (last < bytes / static_cast<int64_t>(tensor.element_size())) return;
-  fail(op, name, " reaches element ", last, " of a storage that has only ", bytes,
-       " bytes. Its memory was probably freed, as FSDP does to parameters between their uses.");
 }
 
 Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dtype) {
@@ -84,6 +48,47 @@ Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dt
 
 }  // namespace
 
+std::string dtype_name(const Tensor& tensor) {
+  const std::pair<int32_t, const char*> names[] = {
+      {aoti_torch_dtype_float16(), "float16"},     {aoti_torch_dtype_bfloat16(), "bfloat16"},
+      {aoti_torch_dtype_float32(), "float32"},     {aoti_torch_dtype_float64(), "float64"},
+      {aoti_torch_dtype_uint8(), "uint8"},         {aoti_torch_dtype_int8(), "int8"},
+      {aoti_torch_dtype_int16(), "int16"},         {aoti_torch_dtype_int32(), "int32"},
+      {aoti_torch_dtype_int64(), "int64"},         {aoti_torch_dtype_bool(), "bool"},
+      {aoti_torch_dtype_complex64(), "complex64"}, {aoti_torch_dtype_complex128(), "complex128"}};
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const auto& [known, name] : names) {
+    if (code == known) return name;
+  }
+  return concat("of another ", static_cast<int64_t>(tensor.element_size()), "-byte dtype");
+}
+
+std::string device_name(const Tensor& tensor) {
+  if (tensor.is_cpu()) return "cpu";
+  return tensor.is_cuda() ? concat("cuda:", tensor.get_device_index()) : "another device";
+}
+
+Sizes sizes_of(const Tensor& tensor) {
+  return view_of<const void>(tensor, nullptr, DType::kFloat32).sizes;
+}
+
+void check_storage(const char* op, const char* name, const Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  int64_t bytes = 0;
+  int64_t last = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &last));
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    last += capped_product(sizes[axis] - 1, strides[axis]);
+  }
+  if (last < bytes / static_cast<int64_t>(tensor.element_size())) return;
+  fail(op, name, " reaches element ", last, " of a storage that has only ", bytes,
+       " bytes. Its memory was probably freed, as FSDP does to parameters between their uses.");
+}
+
 ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
                        const char* first_name, const Tensor& first) {
   if (!tensor.defined()) fail(op, name, " must be a tensor but is None.");
@@ -95,8 +100,8 @@ ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
   }
   const std::optional<DType> dtype = dtype_of(tensor);
   if (!dtype) {
-    fail(op, name, " must be float32, float64, float16 or bfloat16 but is ",
-         foreign_dtype_name(tensor), ". Convert it with .float().");
+    fail(op, name, " must be float32, float64, float16 or bfloat16 but is ", dtype_name(tensor),
+         ". Convert it with .float().");
   }
   check_storage(op, name, tensor);
   return view_of(tensor, tensor.const_data_ptr(), *dtype);

@@ -6,12 +6,21 @@
 
 #include <cstddef>
 #include <optional>
+#include <string>
 
 #include "deformkit/view.h"
 
 namespace deformkit::binding {
 
 using torch::stable::Tensor;
+
+// For messages.
+std::string dtype_name(const Tensor& tensor);
+std::string device_name(const Tensor& tensor);
+Sizes sizes_of(const Tensor& tensor);
+
+// A tensor keeps its sizes when its storage is resized, which is how FSDP frees parameters.
+void check_storage(const char* op, const char* name, const Tensor& tensor);
 
 // Throws Error unless the tensor is dense, of a supported dtype and on the device of `first`, the
 // operator's first argument, which errors call `first_name`.

@@ -1,0 +1,111 @@
+#include "cpu/gather_driver.h"
+
+#include "cpu/arena.h"
+#include "cpu/dispatch.h"
+#include "cpu/gather_kernels.h"
+#include "cpu/scheduler.h"
+
+namespace deformkit::cpu {
+namespace {
+
+void find_anchors(const GatherCall& call, Anchor* anchors) {
+  const GatherShape& shape = call.shape();
+  if (!shape.is_attention) {
+    for (int64_t point = 0; point < shape.points(); ++point) {
+      anchors[point] = tap_anchor(shape, point);
+    }
+    return;
+  }
+  const int64_t* size = call.level_sizes().data();
+  for (int64_t level = 0, first_pixel = 0; level < shape.levels; ++level, size += 2) {
+    for (int64_t point = 0; point < shape.level_points; ++point) {
+      *anchors++ = level_anchor(first_pixel, size[0], size[1]);
+    }
+    first_pixel += size[0] * size[1];
+  }
+}
+
+void run(const GatherCall& call, Workspace workspace, const Context& context) {
+  run_gather(plan_gather(call, context), call, workspace, context.parallel_for);
+}
+
+}  // namespace
+
+GatherPlan plan_gather(const GatherCall& call, const Context& context) {
+  const char* op = call.shape().name();
+  if (call.device_level_sizes() != nullptr) {
+    fail(op, "device_spatial_shapes is set, but it is only for CUDA. Use spatial_shapes.");
+  }
+  return plan_gather(call.shape(), call.tensors().value, call.wanted(), this_machine(op, context));
+}
+
+void run_gather(const GatherPlan& plan, const GatherCall& call, Workspace workspace,
+                const ParallelFor& parallel_for) {
+  check_workspace(plan.shape.name(), workspace, plan.workspace_bytes);
+  if (plan.tasks() == 0) return;
+  const GatherKernels& kernels = with_isa(plan.isa, [&](auto isa) -> const GatherKernels& {
+    return gather_kernels<decltype(isa)::value>(plan.shape.dtype);
+  });
+  const GatherJob job{plan, call.tensors(), Arena::start_of(workspace)};
+  find_anchors(call, reinterpret_cast<Anchor*>(job.workspace + plan.regions.anchors));
+  kernels.spread_anchors(job);
+  const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
+  const auto run_task = [&](int64_t task, int worker) { kernels.run_task(job, task, worker); };
+  const auto join_parts = [&](int64_t task, int /*worker*/) { kernels.join_parts(job, task); };
+  scheduler.run(plan.tasks(), std::cref(run_task));
+  if (plan.query_parts > 1 && plan.wanted.value) {
+    scheduler.run(plan.tasks(), std::cref(join_parts));
+  }
+}
+
+std::size_t aggregate_forward_workspace(const AggregateInputs& inputs,
+                                        const AggregateOptions& options, const Context& context) {
+  return plan_gather(GatherCall(inputs, options), context).workspace_bytes;
+}
+
+void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
+                       const View& output, Workspace workspace, const Context& context) {
+  run(GatherCall(inputs, options).bind_output(output), workspace, context);
+}
+
+std::size_t aggregate_backward_workspace(const AggregateInputs& inputs,
+                                         const AggregateOptions& options,
+                                         const AggregateGradients& gradients,
+                                         const Context& context) {
+  return plan_gather(GatherCall(inputs, options).want(in_order(gradients)), context)
+      .workspace_bytes;
+}
+
+void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
+                        const ConstView& grad_output, const AggregateGradients& gradients,
+                        Workspace workspace, const Context& context) {
+  run(GatherCall(inputs, options).want(in_order(gradients)).bind_grad_output(grad_output),
+      workspace, context);
+}
+
+std::size_t attention_forward_workspace(const AttentionInputs& inputs,
+                                        const AttentionOptions& options, const Context& context) {
+  return plan_gather(GatherCall(inputs, options), context).workspace_bytes;
+}
+
+void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
+                       const View& output, Workspace workspace, const Context& context) {
+  run(GatherCall(inputs, options).bind_output(output), workspace, context);
+}
+
+std::size_t attention_backward_workspace(const AttentionInputs& inputs,
+                                         const AttentionOptions& options,
+                                         const AttentionGradients& gradients,
+                                         const Context& context) {
+  return plan_gather(GatherCall(inputs, options).want(in_order(gradients)), context)
+      .workspace_bytes;
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
+                        const ConstView& grad_output, const AttentionGradients& gradients,
+                        Workspace workspace, const Context& context) {
+  run(GatherCall(inputs, options).want(in_order(gradients)).bind_grad_output(grad_output),
+      workspace, context);
+}
+
+}  // namespace deformkit::cpu

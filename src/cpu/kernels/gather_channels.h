@@ -1,0 +1,136 @@
+// A gather's inner loops, which run in vectors across a block of channels.
+#pragma once
+
+#include "cpu/kernels/gather_tile.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+// `Width` channels from `channel` on, for every sample of a tile that was located in `pixels`.
+template <class Real, int Width>
+struct ChannelBlock {
+  static constexpr int kWide = kLanesFor<Real, Width>;
+  static constexpr int kVectors = Width / kWide;
+  using V = Vec<Real, kWide>;
+
+  static DEFORMKIT_INLINE Real* pixel(const GatherTile<Real>& tile, std::uintptr_t first,
+                                      int corner, int64_t sample) {
+    return reinterpret_cast<Real*>(first + tile.corners[corner * tile.stride + sample]);
+  }
+
+  static DEFORMKIT_INLINE void load_query(const GatherTile<Real>& tile, int64_t query,
+                                          int64_t channel, V (&values)[kVectors]) {
+    DEFORMKIT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      values[v] = load<kWide>(tile.outputs + query * tile.channels + channel + v * kWide);
+    }
+  }
+
+  // Sets the outputs to the sum of their corners.
+  static DEFORMKIT_NOINLINE void blend(const GatherTile<Real> tile, std::uintptr_t first,
+                                       int64_t channel) {
+    // Eight sums keep two multipliers busy through four cycles of latency.
+    constexpr int kSets = kVectors > 2 ? 2 : 4;
+    first += channel * sizeof(Real);
+    for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
+      V sums[kSets][kVectors] = {};
+      for (const int64_t end = sample + tile.points; sample < end; ++sample) {
+        DEFORMKIT_UNROLL
+        for (int corner = 0; corner < 4; ++corner) {
+          const Real* values = pixel(tile, first, corner, sample);
+          const V weight = broadcast<kWide>(tile.corner_weights[corner * tile.stride + sample]);
+          DEFORMKIT_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            sums[corner % kSets][v] += weight * load<kWide>(values + v * kWide);
+          }
+        }
+      }
+      DEFORMKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        V total = sums[0][v] + sums[1][v];
+        if constexpr (kSets == 4) total += sums[2][v] + sums[3][v];
+        store(tile.outputs + query * tile.channels + channel + v * kWide, total);
+      }
+    }
+  }
+
+  // Adds the outputs' gradients to their corners.
+  static DEFORMKIT_NOINLINE void scatter(const GatherTile<Real> tile, std::uintptr_t first,
+                                         int64_t channel) {
+    first += channel * sizeof(Real);
+    for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
+      V pull[kVectors];
+      load_query(tile, query, channel, pull);
+      for (const int64_t end = sample + tile.points; sample < end; ++sample) {
+        DEFORMKIT_UNROLL
+        for (int corner = 0; corner < 4; ++corner) {
+          Real* sums = pixel(tile, first, corner, sample);
+          const V weight = broadcast<kWide>(tile.corner_weights[corner * tile.stride + sample]);
+          DEFORMKIT_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            store(sums + v * kWide, load<kWide>(sums + v * kWide) + weight * pull[v]);
+          }
+        }
+      }
+    }
+  }
+
+  // Adds each corner's product with the output's gradient to the dots.
+  static DEFORMKIT_NOINLINE void dot(const GatherTile<Real> tile, std::uintptr_t first,
+                                     int64_t channel) {
+    first += channel * sizeof(Real);
+    for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
+      V pull[kVectors];
+      load_query(tile, query, channel, pull);
+      for (const int64_t end = sample + tile.points; sample < end; ++sample) {
+        V products[4];
+        DEFORMKIT_UNROLL
+        for (int corner = 0; corner < 4; ++corner) {
+          const Real* values = pixel(tile, first, corner, sample);
+          products[corner] = pull[0] * load<kWide>(values);
+          DEFORMKIT_UNROLL
+          for (int v = 1; v < kVectors; ++v) {
+            products[corner] += pull[v] * load<kWide>(values + v * kWide);
+          }
+        }
+        add_lane_sums(products, tile.dots + 4 * sample);
+      }
+    }
+  }
+
+  template <int Block>
+  static DEFORMKIT_INLINE V add_blocks(V a, V b) {
+    return interleave<Block, false>(a, b) + interleave<Block, true>(a, b);
+  }
+
+  static DEFORMKIT_INLINE void add_lane_sums(const V (&rows)[4], Real* to) {
+    if constexpr (kWide >= 4) {
+      // Every four lanes of this hold a share of each row's sum.
+      const V shares =
+          add_blocks<2>(add_blocks<1>(rows[0], rows[1]), add_blocks<1>(rows[2], rows[3]));
+      auto total = load<4>(to);
+      DEFORMKIT_UNROLL
+      for (int lane = 0; lane < kWide; lane += 4) {
+        total += Vec<Real, 4>{shares[lane], shares[lane + 1], shares[lane + 2], shares[lane + 3]};
+      }
+      store(to, total);
+    } else {
+      DEFORMKIT_UNROLL
+      for (int row = 0; row < 4; ++row) {
+        to[row] += kWide == 2 ? rows[row][0] + rows[row][kWide - 1] : rows[row][0];
+      }
+    }
+  }
+};
+
+// Cuts the channels into powers of two, of up to four vectors, and calls `use(block, channel)`.
+template <class Real, class Use>
+DEFORMKIT_INLINE void for_channel_blocks(int64_t channels, Use&& use) {
+  for (int64_t channel = 0; channel < channels;) {
+    with_width<4 * kLanes<Real>>(channels - channel, [&](auto width) {
+      use(ChannelBlock<Real, width()>(), channel);
+      channel += width();
+    });
+  }
+}
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

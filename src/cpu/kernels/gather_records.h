@@ -1,0 +1,107 @@
+// Copies a gather's records between a caller's tensor and packed memory in the compute type.
+#pragma once
+
+#include "core/gather.h"
+#include "cpu/kernels/convert.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+// The records of one image and group.
+struct Records {
+  int64_t image;
+  int64_t group;
+  Range items;
+};
+
+template <bool Write, int Lanes, class Element, class Real>
+DEFORMKIT_INLINE void move_lanes(Element* elements, Real* packed) {
+  if constexpr (Write) {
+    store_real(elements, load<Lanes>(packed));
+  } else {
+    store(packed, load_real<Lanes>(elements));
+  }
+}
+
+// A group's records are too far apart for the hardware's prefetcher. This many ahead is about the
+// next tile.
+inline constexpr int64_t kRecordsAhead = 16;
+
+template <bool Write, int Lanes, class Element, class Real>
+DEFORMKIT_INLINE void move_dense(Element* record, int64_t step, int64_t count, int64_t width,
+                                 Real* packed) {
+  const auto ahead = static_cast<std::uintptr_t>(kRecordsAhead * step) * sizeof(Element);
+  const auto prefetch = [&](const Element* element) {
+    const auto address = reinterpret_cast<std::uintptr_t>(element) + ahead;
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+  };
+  for (int64_t item = 0; item < count; ++item, packed += width) {
+    Element* elements = record + item * step;
+    for (int64_t at = 0; at < width - Lanes; at += Lanes) {
+      prefetch(elements + at);
+      move_lanes<Write, Lanes>(elements + at, packed + at);
+    }
+    // The last vector may overlap the one before.
+    prefetch(elements + width - 1);
+    move_lanes<Write, Lanes>(elements + width - Lanes, packed + width - Lanes);
+  }
+}
+
+template <bool Write, class Element, class Real>
+DEFORMKIT_INLINE void move_strided(const GatherTensor& tensor, Element* record, int64_t count,
+                                   Real* packed) {
+  // A few items at a time, with the items innermost: they are often what is adjacent in memory.
+  constexpr int64_t kItems = 16;
+  const int64_t width = tensor.width();
+  const int64_t step = tensor.column_stride;
+  for (int64_t first = 0; first < count; first += kItems) {
+    const int64_t end = smaller(first + kItems, count);
+    Real* column = packed;
+    for (int64_t level = 0; level < tensor.sizes[0]; ++level) {
+      for (int64_t point = 0; point < tensor.sizes[1]; ++point) {
+        for (int64_t axis = 0; axis < tensor.sizes[2]; ++axis, ++column) {
+          Element* elements = record + (level * tensor.strides[0] + point * tensor.strides[1] +
+                                        axis * tensor.strides[2]);
+          for (int64_t item = first; item < end; ++item) {
+            move_lanes<Write, 1>(elements + item * step, column + item * width);
+          }
+        }
+      }
+    }
+  }
+}
+
+template <bool Write, class Real>
+DEFORMKIT_NOINLINE void move_records(const GatherTensor& tensor, const Records& records,
+                                     Real* packed) {
+  constexpr int kHalf = kLanes<Real> / 2;
+  const int64_t width = tensor.width();
+  with_elements<Real>(tensor.data, tensor.dtype, [&](auto* data) {
+    for (int64_t item = records.items.begin; item < records.items.end;) {
+      const int64_t column = item < tensor.columns ? item : item % tensor.columns;
+      const int64_t count = smaller(tensor.columns - column, records.items.end - item);
+      auto* record = data + tensor.record(records.image, item, records.group);
+      if (tensor.dense && width >= kLanes<Real>) {
+        move_dense<Write, kLanes<Real>>(record, tensor.column_stride, count, width, packed);
+      } else if (tensor.dense && width >= kHalf) {
+        move_dense<Write, kHalf>(record, tensor.column_stride, count, width, packed);
+      } else {
+        move_strided<Write>(tensor, record, count, packed);
+      }
+      item += count;
+      packed += count * width;
+    }
+  });
+}
+
+template <class Real>
+DEFORMKIT_INLINE void read_records(const GatherTensor& tensor, const Records& records, Real* to) {
+  move_records<false>(tensor, records, to);
+}
+
+template <class Real>
+DEFORMKIT_INLINE void write_records(const GatherTensor& tensor, const Records& records,
+                                    Real* from) {
+  move_records<true>(tensor, records, from);
+}
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE
