@@ -53,13 +53,15 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	@$(PIP_INSTALL) --group $*
 	@touch $@
 
+$(VENV)/.group-mmcv-lite: PIP_INSTALL += --no-deps
+
 .PHONY: install
 install: $(call packages,build) ## Build the package into the virtual environment
 	@echo "Building deformkit (the kernels take minutes the first time)"
 	@$(call install_package,$(if $(GPU_ARCHS),$(CUDA),OFF),OFF)
 
 .PHONY: install-for-tests
-install-for-tests: $(call packages,test)
+install-for-tests: $(call packages,test mmcv-lite)
 	@echo "Building deformkit and its C++ tests (minutes the first time)"
 	@$(call install_package,$(CUDA),ON)
 
@@ -85,6 +87,26 @@ test-python: install-for-tests
 .PHONY: test-large
 test-large: install-for-tests ## Run the tests that take minutes or many GiB
 	$(BIN)/python -m pytest -m large $(ARGS)
+
+MMCV_ENV := build/mmcv-env
+$(MMCV_ENV)/.created:
+	@command -v micromamba >/dev/null || { echo "This target needs micromamba on the PATH"; exit 1; }
+	micromamba create --yes --quiet --prefix $(abspath $(MMCV_ENV)) --override-channels \
+	  --channel conda-forge python=3.11 'mmcv=2.2.0=cpu*' 'pytorch=2.10.*=cpu*' \
+	  'torchvision=*=cpu*' pip pytest
+	$(MMCV_ENV)/bin/python -m pip install --quiet onnx onnxruntime onnxscript
+	@touch $@
+
+# The wheel is built against the virtual environment's PyTorch, and runs on the oldest one.
+.PHONY: test-mmcv
+test-mmcv: $(call packages,build) $(MMCV_ENV)/.created ## Compare with mmcv 2.2.0 on PyTorch 2.10
+	rm -rf build/mmcv-dist
+	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/mmcv-dist \
+	  -Cbuild-dir=build/mmcv-wheel -Ccmake.define.DEFORMKIT_CUDA=OFF \
+	  -Ccmake.define.DEFORMKIT_WERROR=$(WERROR) .
+	$(MMCV_ENV)/bin/python -m pip install --quiet --force-reinstall --no-deps build/mmcv-dist/*.whl
+	$(MMCV_ENV)/bin/python -m pytest $(addprefix tests/python/,against_mmcv.py test_compat_conv.py \
+	  test_compat_family.py test_patch_mmcv.py test_patch_torchvision.py) $(ARGS)
 
 # $(call configure,FOLDER) starts a command that sets up the C++ library and its tests alone.
 configure = cmake -B build/$(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
@@ -158,7 +180,7 @@ format: $(call packages,lint) ## Format every source file
 	@clang-format -i $(CPP_SOURCES)
 
 .PHONY: check-all
-check-all: lint test test-large test-sanitize test-tsan test-clang test-arm test-old-cpus ## Run the linters and all the tests above
+check-all: lint test test-large test-mmcv test-sanitize test-tsan test-clang test-arm test-old-cpus ## Run the linters and all the tests above
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

@@ -4,7 +4,7 @@
 from deformkit import _torch_version  # noqa: F401
 
 # isort: split
-from deformkit import _cuda, _library
+from deformkit import _cuda, _library, compat
 from deformkit._conv import deform_conv1d, deform_conv2d, deform_conv3d
 from deformkit._convert import convert
 from deformkit._explain import explain
@@ -13,6 +13,9 @@ from deformkit._modules import DeformConv1d, DeformConv2d, DeformConv3d
 from deformkit._offset_report import offset_report
 from deformkit._packed_modules import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 from deformkit._points import offset_from_flow, sampling_points
+from deformkit.compat._patch_mmcv import patch_mmcv
+from deformkit.compat._patch_torchvision import patch_torchvision
+from deformkit.compat._patch_transformers import patch_transformers
 
 __all__ = [
     "DeformConv1d",
@@ -21,6 +24,7 @@ __all__ = [
     "PackedDeformConv1d",
     "PackedDeformConv2d",
     "PackedDeformConv3d",
+    "compat",
     "convert",
     "deform_aggregate2d",
     "deform_conv1d",
@@ -30,6 +34,9 @@ __all__ = [
     "multi_scale_deform_attn",
     "offset_from_flow",
     "offset_report",
+    "patch_mmcv",
+    "patch_torchvision",
+    "patch_transformers",
     "sampling_points",
 ]
 

@@ -1,0 +1,103 @@
+"""What DCNv3 and DCNv4 have in common."""
+
+from collections.abc import Sequence
+from operator import index
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from deformkit._checks import fail, shape_text, surely
+from deformkit._gather import deform_aggregate2d
+from deformkit._modules import check_count, check_divides
+from deformkit.compat._legacy_view import plain_sizes
+from deformkit.compat._precision import call_without_autocast, coordinates_for
+
+
+def aggregate(
+    op: str,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    geometry: Sequence[int],
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    remove_center: int,
+) -> Tensor:
+    """`geometry` is kernel size, stride, padding and dilation, each for height and width."""
+    input, offset, mask = tensors
+    if isinstance(input, Tensor) and input.dim() == 4:
+        (channels,) = plain_sizes(input.shape[3:])
+        if surely(channels != group * group_channels):
+            fail(
+                op,
+                f"input has {channels} channels but {group} groups of {group_channels} are "
+                f"{index(group * group_channels)}. The channels must be on the last axis.",
+            )
+    coordinates = (coordinates_for(input, offset), coordinates_for(input, mask))
+    pairs = (geometry[0:2], geometry[2:4], geometry[4:6], geometry[6:8])
+    options = (*pairs, group, offset_scale, bool(remove_center), False)
+    return call_without_autocast(deform_aggregate2d, input, *coordinates, *options)
+
+
+def depthwise_conv(channels: int, size: int) -> nn.Conv2d:
+    return nn.Conv2d(channels, channels, size, padding=(size - 1) // 2, groups=channels)
+
+
+def reset_projection(layer: nn.Linear) -> None:
+    nn.init.xavier_uniform_(layer.weight)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+class AggregateLayer(nn.Module):
+    """The geometry, and the optional gate that mixes each pixel's own value back in."""
+
+    def __init__(
+        self,
+        channels: int,
+        geometry: tuple[int, int, int, int],
+        group: int,
+        offset_scale: float,
+        center_feature_scale: bool,
+        remove_center: bool,
+    ) -> None:
+        super().__init__()
+        layer = type(self).__name__
+        self.kernel_size, self.stride, self.pad, self.dilation = geometry
+        check_divides(layer, "group", group, "channels", channels)
+        check_count(layer, "kernel_size", self.kernel_size)
+        if remove_center and self.kernel_size % 2 == 0:
+            fail(layer, f"remove_center needs an odd kernel_size, but it is {self.kernel_size}.")
+        self.channels, self.group, self.group_channels = channels, group, channels // group
+        self.offset_scale, self.remove_center = offset_scale, int(remove_center)
+        self.center_feature_scale = center_feature_scale
+        if center_feature_scale:
+            self.center_feature_scale_proj_weight = nn.Parameter(torch.zeros(group, channels))
+            self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(group))
+
+    def _samples(self) -> int:
+        return self.group * (self.kernel_size**2 - self.remove_center)
+
+    def _options(self) -> tuple[int | float, ...]:
+        """The arguments that follow the tensors in either function."""
+        sizes = (self.kernel_size, self.stride, self.pad, self.dilation)
+        geometry = [size for size in sizes for _ in range(2)]
+        groups = (self.group, self.group_channels)
+        return (*geometry, *groups, self.offset_scale, 256, self.remove_center)
+
+    def _check_input(self, input: Tensor, rank: int, axes: str) -> None:
+        if input.dim() != rank or plain_sizes(input.shape[-1:]) != [self.channels]:
+            fail(
+                type(self).__name__,
+                f"input must be ({axes}, {self.channels}) but is {shape_text(input.shape)}. "
+                "The channels come last.",
+            )
+
+    def _gate(self, aggregated: Tensor, value: Tensor, features: Tensor) -> Tensor:
+        if not self.center_feature_scale:
+            return aggregated
+        weight, bias = self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
+        share = (
+            F.linear(features, weight, bias).sigmoid().repeat_interleave(self.group_channels, -1)
+        )
+        return aggregated + share * (value - aggregated)

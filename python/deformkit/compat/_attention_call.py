@@ -1,0 +1,40 @@
+"""Deformable attention as the other libraries call it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deformkit._checks import fail
+from deformkit._gather import multi_scale_deform_attn
+from deformkit.compat._precision import call_without_autocast, coordinates_for
+
+
+def attend(
+    value: Tensor,
+    value_spatial_shapes: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    edge_gradient: bool = True,
+) -> Tensor:
+    """The result has the dtype of `value`. With four arguments it replaces the grid_sample form."""
+    coordinates = [coordinates_for(value, t) for t in (sampling_locations, attention_weights)]
+    return call_without_autocast(
+        multi_scale_deform_attn, value, value_spatial_shapes, *coordinates, edge_gradient
+    )
+
+
+def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
+    """The starts follow from the shapes. They are compared wherever reading them is free."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return
+    if not all(type(tensor) is Tensor and tensor.is_cpu for tensor in (spatial_shapes, starts)):
+        return
+    pixels = spatial_shapes.prod(1)
+    expected = (pixels.cumsum(0) - pixels).tolist()
+    if starts.tolist() != expected:
+        fail(
+            op,
+            f"level_start_index is {starts.tolist()} but the levels must follow one another, at "
+            f"{expected}. It probably belongs to other spatial_shapes.",
+        )

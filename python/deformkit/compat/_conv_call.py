@@ -1,0 +1,94 @@
+"""The convolution as mmcv, BasicSR and dcn_v2 call it. Their kernels have one ancestor."""
+
+import torch
+from torch import Tensor
+
+from deformkit._arguments import PerAxis, conv_options
+from deformkit._checks import fail, shape_text
+from deformkit._conv import call_conv2d
+from deformkit._conv_shape import Geometry
+from deformkit.compat._legacy_view import fit_oversized, plain_sizes
+from deformkit.compat._precision import call_without_autocast, cast_like
+
+
+def _check_groups(
+    op: str, input: Tensor, offset: Tensor, weight: Tensor, groups: int, offset_groups: int
+) -> None:
+    """Our operator takes both counts from the shapes, so others would be ignored in silence."""
+    channels, offset_channels, per_group, height, width = plain_sizes(
+        [input.shape[1], offset.shape[1], *weight.shape[1:]]
+    )
+    if channels != groups * per_group:
+        fail(
+            op,
+            f"input has {channels} channels but weight, of shape {shape_text(weight.shape)}, with "
+            f"groups={groups} takes {groups * per_group}. Check groups and in_channels.",
+        )
+    needed = 2 * offset_groups * height * width
+    if offset_channels != needed:
+        packed = 2 * offset_channels == 3 * needed
+        fail(
+            op,
+            f"offset has {offset_channels} channels but a {height}x{width} kernel with "
+            f"{offset_groups} deformable group(s) needs {needed}. "
+            + (
+                f"It probably still holds the mask: split it at channel {needed}."
+                if packed
+                else "Check the number of deformable groups, here and in the offset's predictor."
+            ),
+        )
+
+
+def _are_images(*tensors: object) -> bool:
+    return all(isinstance(tensor, Tensor) and tensor.dim() == 4 for tensor in tensors)
+
+
+def _call_eagerly(
+    op: str,
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    options: tuple[list[int], list[int], list[int]],
+    groups: int,
+    offset_groups: int,
+) -> Tensor:
+    input, offset, weight, bias, mask = (cast_like(tensors[1], tensor) for tensor in tensors)
+    # What is skipped here, the operator refuses.
+    if _are_images(input, offset, weight):
+        _check_groups(op, input, offset, weight, groups, offset_groups)
+        if _are_images(mask) and min(options[0]) > 0:
+            geometry = Geometry(input.shape[2:], weight.shape[2:], *options)
+            offset = fit_oversized(op, "offset", offset, geometry)
+            mask = fit_oversized(op, "mask", mask, geometry)
+    return call_without_autocast(call_conv2d, input, offset, weight, bias, mask, *options, False)
+
+
+def convolve(
+    op: str,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    groups: int,
+    offset_groups: int,
+) -> Tensor:
+    """Like the originals', the result is contiguous and has the offset's dtype."""
+    options = conv_options(op, 2, weight, stride, padding, dilation)
+    if torch.jit.is_scripting():
+        dtype = offset.dtype
+        bias = None if bias is None else bias.to(dtype)
+        output: Tensor = torch.ops.deformkit.deform_conv2d(
+            input.to(dtype), offset, weight.to(dtype), bias, mask, *options, False
+        )
+    else:
+        tensors = (input, offset, weight, bias, mask)
+        output = _call_eagerly(op, tensors, options, groups, offset_groups)
+    return output.contiguous()
+
+
+def split_prediction(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """The offset and the mask in a modulated layer's prediction."""
+    channels = maps.shape[1] // 3 * 2
+    return maps[:, :channels], maps[:, channels:].sigmoid()

@@ -1,0 +1,87 @@
+"""Reads oversized offsets as the kernels do that never check their size."""
+
+import warnings
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deformkit._arguments import PerAxis, per_axis
+from deformkit._checks import check_rank, check_tensor, fail, surely
+from deformkit._conv_shape import Geometry, extent_text
+
+_has_warned = False
+
+
+def _flat_view(tensor: Tensor, size: Sequence[int]) -> Tensor:
+    batch, channels = tensor.shape[:2]
+    return tensor.flatten(1)[:, : channels * size[0] * size[1]].reshape(batch, channels, *size)
+
+
+def legacy_offset_view(tensor: Tensor, output_size: PerAxis) -> Tensor:
+    """An oversized offset or mask as the kernels of DBNet, mmcv and dcn_v2 read it.
+
+    They take each image's first `channels * out_height * out_width` values as if those had the
+    right shape. That is neither a crop nor a stride, and weights trained so need the same reading.
+
+    Args:
+        tensor: (batch, channels, height, width), with at least as many pixels as the output.
+        output_size: the convolution's (out_height, out_width), or one integer for both.
+
+    Returns:
+        (batch, channels, out_height, out_width). It is a view if each image is contiguous.
+    """
+    op = "legacy_offset_view"
+    size: Any = output_size if isinstance(output_size, (tuple, list)) else [output_size] * 2
+    if torch.jit.is_tracing():
+        return _flat_view(tensor, size)
+    check_tensor(op, "tensor", tensor, "tensor", tensor)
+    check_rank(op, "tensor", tensor, 4, "(batch, channels, height, width)")
+    if len(size) != 2 or not all(isinstance(side, (int, torch.SymInt)) for side in size):
+        size = per_axis(op, "output_size", output_size, 2)
+    if any(surely(side < 1) for side in size):
+        fail(op, f"output_size must be at least 1x1 but is {extent_text(size)}.")
+    if surely(tensor.shape[2] * tensor.shape[3] < size[0] * size[1]):
+        fail(
+            op,
+            f"tensor is {extent_text(tensor.shape[2:])}, which has fewer pixels than output_size, "
+            f"{extent_text(size)}. Pass the size of the convolution's output, not of its input.",
+        )
+    return _flat_view(tensor, size)
+
+
+def _warn_once(op: str, name: str) -> None:
+    global _has_warned
+    if not _has_warned:
+        warnings.warn(
+            f"{op}: {name} does not have the output's size. As in the original kernel, each "
+            "image's first values are read as flat memory, which is neither a crop nor a stride. "
+            "For weights trained that way, call deformkit.compat.legacy_offset_view yourself. For "
+            f"a new model, predict the {name} with this layer's stride, padding and dilation.",
+            stacklevel=5,
+        )
+        _has_warned = True
+
+
+# torch.compiler.assume_constant_result, without the second that it takes to import the compiler:
+# the warning comes while a graph is built, and does not break it.
+_warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def plain_sizes(sizes: Sequence[int]) -> list[int]:
+    """Under torch.jit.trace sizes are tensors, and comparing those draws a warning."""
+    return [index(size) for size in sizes] if torch.jit.is_tracing() else list(sizes)
+
+
+def fit_oversized(op: str, name: str, tensor: Tensor, geometry: Geometry) -> Tensor:
+    """Applies the flat reading where it is needed. Bad sizes are left for the operator."""
+    size = geometry.output
+    height, width, out_height, out_width = plain_sizes([*tensor.shape[2:], *size])
+    if height == out_height and width == out_width:
+        return tensor
+    if out_height < 1 or out_width < 1 or height * width < out_height * out_width:
+        return tensor
+    _warn_once(op, name)
+    return _flat_view(tensor, size)

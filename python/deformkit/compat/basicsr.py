@@ -1,0 +1,152 @@
+"""The operators of `basicsr.ops.dcn`. DBNet and early mmdetection use the same names."""
+
+from typing import Any
+
+from torch import Tensor
+
+from deformkit._arguments import PerAxis
+from deformkit.compat._conv_call import convolve, split_prediction
+from deformkit.compat._conv_layer import ConvLayer, refuse_bias, zero_
+
+__all__ = [
+    "DeformConv",
+    "DeformConvPack",
+    "ModulatedDeformConv",
+    "ModulatedDeformConvPack",
+    "deform_conv",
+    "modulated_deform_conv",
+]
+
+
+def deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    deformable_groups: int = 1,
+    im2col_step: int = 64,
+) -> Tensor:
+    """Deformable convolution v1. `im2col_step` has no effect."""
+    options = (stride, padding, dilation, groups, deformable_groups)
+    return convolve("deform_conv", input, offset, None, weight, None, *options)
+
+
+def modulated_deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    deformable_groups: int = 1,
+) -> Tensor:
+    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`."""
+    options = (stride, padding, dilation, groups, deformable_groups)
+    return convolve("modulated_deform_conv", input, offset, mask, weight, bias, *options)
+
+
+class DeformConv(ConvLayer):
+    """A layer around `deform_conv`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        deformable_groups: int = 1,
+        bias: bool = False,
+    ) -> None:
+        refuse_bias(type(self).__name__, bias)
+        options = (stride, padding, dilation, groups, deformable_groups)
+        super().__init__(in_channels, out_channels, kernel_size, *options)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self._draw_parameters()
+
+    def _convolve(self, x: Tensor, offset: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups, self.deformable_groups)
+        return deform_conv(x, offset, self.weight, *options)
+
+    def forward(self, x: Tensor, offset: Tensor) -> Tensor:
+        return self._convolve(x, offset)
+
+
+class DeformConvPack(DeformConv):
+    """`DeformConv` that predicts its offsets with `conv_offset`."""
+
+    _version = 2
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conv_offset = self._predictor(2)
+        self.init_offset()
+
+    def init_offset(self) -> None:
+        zero_(self.conv_offset)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self._convolve(x, self.conv_offset(x))
+
+
+class ModulatedDeformConv(ConvLayer):
+    """A layer around `modulated_deform_conv`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        deformable_groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        options = (stride, padding, dilation, groups, deformable_groups)
+        super().__init__(in_channels, out_channels, kernel_size, *options)
+        # Subclasses of the original find these as they were given, not as pairs.
+        self.stride, self.padding, self.dilation = stride, padding, dilation
+        self.with_bias = bias
+        self._add_bias(bias)
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        self._draw_parameters()
+
+    def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups, self.deformable_groups)
+        return modulated_deform_conv(x, offset, mask, self.weight, self.bias, *options)
+
+    def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return self._convolve(x, offset, mask)
+
+
+class ModulatedDeformConvPack(ModulatedDeformConv):
+    """`ModulatedDeformConv` that predicts its offsets and mask with `conv_offset`."""
+
+    _version = 2
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conv_offset = self._predictor(3)
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        if hasattr(self, "conv_offset"):
+            zero_(self.conv_offset)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self._convolve(x, *split_prediction(self.conv_offset(x)))

@@ -1,0 +1,72 @@
+"""The convolution of the `dcn_v2` extension, which CenterNet and its descendants use."""
+
+from typing import Any
+
+from torch import Tensor
+
+from deformkit._arguments import PerAxis
+from deformkit.compat._conv_call import convolve, split_prediction
+from deformkit.compat._conv_layer import ConvLayer, zero_
+
+__all__ = ["DCN", "DCNv2", "dcn_v2_conv"]
+
+
+def dcn_v2_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    deformable_groups: int,
+) -> Tensor:
+    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`."""
+    options = (stride, padding, dilation, 1, deformable_groups)
+    return convolve("dcn_v2_conv", input, offset, mask, weight, bias, *options)
+
+
+class DCNv2(ConvLayer):
+    """A layer around `dcn_v2_conv`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        padding: PerAxis,
+        dilation: PerAxis = 1,
+        deformable_groups: int = 1,
+    ) -> None:
+        options = (stride, padding, dilation, 1, deformable_groups)
+        super().__init__(in_channels, out_channels, kernel_size, *options)
+        self._add_bias(True)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self._draw_parameters()
+
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.deformable_groups)
+        return dcn_v2_conv(input, offset, mask, self.weight, self.bias, *options)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return self._convolve(input, offset, mask)
+
+
+class DCN(DCNv2):
+    """`DCNv2` that predicts its offsets and mask with `conv_offset_mask`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The original's predictor lacks the dilation, and trained weights depend on that.
+        self.conv_offset_mask = self._predictor(3, dilated=False)
+        self.init_offset()
+
+    def init_offset(self) -> None:
+        zero_(self.conv_offset_mask)
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        return self._convolve(input, *split_prediction(self.conv_offset_mask(input)))

@@ -1,0 +1,213 @@
+"""The deformable operators of `mmcv.ops`, with its arguments and checkpoints. It needs no mmcv."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from deformkit._arguments import PerAxis
+from deformkit.compat._conv_call import convolve, split_prediction
+from deformkit.compat._conv_layer import ConvLayer, OptionError, refuse_bias, zero_
+from deformkit.compat._mmcv_attention import (
+    MultiScaleDeformableAttention,
+    MultiScaleDeformableAttnFunction,
+)
+
+__all__ = [
+    "DeformConv2d",
+    "DeformConv2dFunction",
+    "DeformConv2dPack",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dFunction",
+    "ModulatedDeformConv2dPack",
+    "MultiScaleDeformableAttention",
+    "MultiScaleDeformableAttnFunction",
+    "deform_conv2d",
+    "modulated_deform_conv2d",
+]
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+    bias: bool = False,
+    im2col_step: int = 32,
+) -> Tensor:
+    """Deformable convolution v1. `bias` must be False, and `im2col_step` has no effect."""
+    op, options = "deform_conv2d", (stride, padding, dilation, groups, deform_groups)
+    if not torch.jit.is_scripting():
+        refuse_bias(op, bias)
+    return convolve(op, input, offset, None, weight, None, *options)
+
+
+def modulated_deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+) -> Tensor:
+    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`."""
+    options = (stride, padding, dilation, groups, deform_groups)
+    return convolve("modulated_deform_conv2d", input, offset, mask, weight, bias, *options)
+
+
+class DeformConv2dFunction:
+    """`apply` is `deform_conv2d`."""
+
+    apply = staticmethod(deform_conv2d)
+
+
+class ModulatedDeformConv2dFunction:
+    """`apply` is `modulated_deform_conv2d`."""
+
+    apply = staticmethod(modulated_deform_conv2d)
+
+
+class _Layer(ConvLayer):
+    _groups_name = "deform_groups"
+    deform_groups: int
+
+
+def _takes_old_keyword(init: _Init) -> _Init:
+    @functools.wraps(init)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if "deformable_groups" in kwargs:
+            message = f"{type(self).__name__}: deformable_groups is the old name of deform_groups"
+            if "deform_groups" in kwargs:
+                raise OptionError(f"{message}, but both are given. Keep deform_groups.")
+            warnings.warn(f"{message}.", DeprecationWarning, stacklevel=2)
+            kwargs["deform_groups"] = kwargs.pop("deformable_groups")
+        init(self, *args, **kwargs)
+
+    return cast(_Init, wrapper)
+
+
+class _Pack(nn.Module):
+    """Before version 2, checkpoints held the predictor of a layer `name` as `name_offset`."""
+
+    _version = 2
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:  # type: ignore[override]
+        if (local_metadata.get("version") or 0) < 2:
+            for name in ("weight", "bias"):
+                old, new = f"{prefix[:-1]}_offset.{name}", f"{prefix}conv_offset.{name}"
+                if old in state_dict and new not in state_dict:
+                    state_dict[new] = state_dict.pop(old)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+
+class DeformConv2d(_Layer):
+    """A layer around `deform_conv2d`."""
+
+    @_takes_old_keyword
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        deform_groups: int = 1,
+        bias: bool = False,
+        im2col_step: int = 32,
+    ) -> None:
+        refuse_bias(type(self).__name__, bias)
+        options = (stride, padding, dilation, groups, deform_groups)
+        super().__init__(in_channels, out_channels, kernel_size, *options)
+        self.im2col_step = im2col_step
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+
+    def _convolve(self, x: Tensor, offset: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups, self.deform_groups)
+        return deform_conv2d(x, offset, self.weight, *options)
+
+    def forward(self, x: Tensor, offset: Tensor) -> Tensor:
+        return self._convolve(x, offset)
+
+
+class DeformConv2dPack(_Pack, DeformConv2d):
+    """`DeformConv2d` that predicts its offsets with `conv_offset`. mmcv's configs call it DCN."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conv_offset = self._predictor(2)
+        self.init_offset()
+
+    def init_offset(self) -> None:
+        zero_(self.conv_offset)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self._convolve(x, self.conv_offset(x))
+
+
+class ModulatedDeformConv2d(_Layer):
+    """A layer around `modulated_deform_conv2d`."""
+
+    @_takes_old_keyword
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        deform_groups: int = 1,
+        bias: bool | str = True,
+    ) -> None:
+        options = (stride, padding, dilation, groups, deform_groups)
+        super().__init__(in_channels, out_channels, kernel_size, *options)
+        self._add_bias(bias)
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        self._draw_parameters()
+
+    def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups, self.deform_groups)
+        return modulated_deform_conv2d(x, offset, mask, self.weight, self.bias, *options)
+
+    def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return self._convolve(x, offset, mask)
+
+
+class ModulatedDeformConv2dPack(_Pack, ModulatedDeformConv2d):
+    """`ModulatedDeformConv2d` with a predictor, `conv_offset`. mmcv's configs call it DCNv2."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conv_offset = self._predictor(3)
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        if hasattr(self, "conv_offset"):
+            zero_(self.conv_offset)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self._convolve(x, *split_prediction(self.conv_offset(x)))
