@@ -136,7 +136,8 @@ test-clang: $(call packages,cmake) ## Run them built by clang, as another projec
 
 ARM_TOOLCHAIN := --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
 build/arm-gtest/installed: | $(call packages,cmake)
-	cmake -S /usr/src/googletest -B $(@D) --log-level=WARNING $(ARM_TOOLCHAIN) -DBUILD_GMOCK=OFF
+	cmake -S /usr/src/googletest -B $(@D) --log-level=WARNING $(ARM_TOOLCHAIN) -DBUILD_GMOCK=OFF \
+	  -Wno-deprecated
 	cmake --build $(@D)
 	cmake --install $(@D) --prefix $@ >/dev/null
 
@@ -193,7 +194,7 @@ fuzz: $(call packages,cmake) ## Run libFuzzer on the C++ API under ASan and UBSa
 
 .PHONY: dist-check
 dist-check: $(call packages,dist) ## Install a wheel, an sdist and a git URL afresh, and test them
-	$(BIN)/python tools/dist_check.py $(ARGS)
+	SKBUILD_CMAKE_DEFINE=DEFORMKIT_WERROR=$(WERROR) $(BIN)/python tools/dist_check.py $(ARGS)
 
 .PHONY: clean
 clean: ## Remove what was built; the virtual environment stays
