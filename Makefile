@@ -94,7 +94,7 @@ $(MMCV_ENV)/.created:
 	micromamba create --yes --quiet --prefix $(abspath $(MMCV_ENV)) --override-channels \
 	  --channel conda-forge python=3.11 'mmcv=2.2.0=cpu*' 'pytorch=2.10.*=cpu*' \
 	  'torchvision=*=cpu*' pip pytest
-	$(MMCV_ENV)/bin/python -m pip install --quiet onnx onnxruntime onnxscript
+	$(MMCV_ENV)/bin/python -m pip install --quiet onnx onnxruntime onnxscript opencv-python-headless
 	@touch $@
 
 # The wheel is built against the virtual environment's PyTorch, and runs on the oldest one.

@@ -6,6 +6,7 @@ import importlib.util
 import pytest
 import torch
 from mmcv.cnn import ConvModule, build_conv_layer
+from mmcv.cnn.bricks.transformer import BaseTransformerLayer
 from mmengine.registry import MODELS
 
 import deformkit
@@ -64,6 +65,18 @@ def test_configs_build_our_layers(name, pack, patched):
     block = ConvModule(4, 6, 3, padding=1, conv_cfg=config, norm_cfg={"type": "BN"})
     assert our_operators(block, torch.randn(33, 4, 5, 5)) == ["deform_conv2d"]
     assert not block.conv.conv_offset.weight.any()
+
+
+def test_configs_build_our_attention(patched):
+    layer = BaseTransformerLayer(
+        {"type": ATTENTION, "embed_dims": 8, "num_levels": 1},
+        operation_order=("self_attn", "norm"),
+    )
+    layer.init_weights()
+    assert type(layer.attentions[0]) is ours.MultiScaleDeformableAttention
+    levels = {"spatial_shapes": torch.tensor([[2, 3]]), "reference_points": torch.rand(1, 6, 1, 2)}
+    names = our_operators(lambda: layer(torch.randn(6, 1, 8), **levels))
+    assert names == ["multi_scale_deform_attn"]
 
 
 def test_the_offsets_own_learning_rate_applies(patched):

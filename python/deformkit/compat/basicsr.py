@@ -1,12 +1,11 @@
 """The operators of `basicsr.ops.dcn`. DBNet and early mmdetection use the same names."""
 
-from typing import Any
-
 from torch import Tensor
 
 from deformkit._arguments import PerAxis
-from deformkit.compat._conv_call import convolve, split_prediction
-from deformkit.compat._conv_layer import ConvLayer, refuse_bias, zero_
+from deformkit.compat._conv_call import convolve
+from deformkit.compat._conv_layer import ConvLayer, refuse_bias
+from deformkit.compat._conv_packs import ModulatedPack, OffsetPack
 
 __all__ = [
     "DeformConv",
@@ -82,21 +81,8 @@ class DeformConv(ConvLayer):
         return self._convolve(x, offset)
 
 
-class DeformConvPack(DeformConv):
+class DeformConvPack(OffsetPack, DeformConv):  # type: ignore[misc]
     """`DeformConv` that predicts its offsets with `conv_offset`."""
-
-    _version = 2
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.conv_offset = self._predictor(2)
-        self.init_offset()
-
-    def init_offset(self) -> None:
-        zero_(self.conv_offset)
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return self._convolve(x, self.conv_offset(x))
 
 
 class ModulatedDeformConv(ConvLayer):
@@ -133,20 +119,5 @@ class ModulatedDeformConv(ConvLayer):
         return self._convolve(x, offset, mask)
 
 
-class ModulatedDeformConvPack(ModulatedDeformConv):
+class ModulatedDeformConvPack(ModulatedPack, ModulatedDeformConv):  # type: ignore[misc]
     """`ModulatedDeformConv` that predicts its offsets and mask with `conv_offset`."""
-
-    _version = 2
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.conv_offset = self._predictor(3)
-        self.init_weights()
-
-    def init_weights(self) -> None:
-        super().init_weights()
-        if hasattr(self, "conv_offset"):
-            zero_(self.conv_offset)
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return self._convolve(x, *split_prediction(self.conv_offset(x)))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from deformkit._arguments import PerAxis
-from deformkit.compat._conv_call import convolve, split_prediction
-from deformkit.compat._conv_layer import ConvLayer, OptionError, refuse_bias, zero_
+from deformkit.compat._conv_call import convolve
+from deformkit.compat._conv_layer import ConvLayer, OptionError, refuse_bias
+from deformkit.compat._conv_packs import ModulatedPack, OffsetPack
 from deformkit.compat._mmcv_attention import (
     MultiScaleDeformableAttention,
     MultiScaleDeformableAttnFunction,
@@ -99,10 +100,8 @@ def _takes_old_keyword(init: _Init) -> _Init:
     return cast(_Init, wrapper)
 
 
-class _Pack(nn.Module):
+class _OldKeys(nn.Module):
     """Before version 2, checkpoints held the predictor of a layer `name` as `name_offset`."""
-
-    _version = 2
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
@@ -149,19 +148,8 @@ class DeformConv2d(_Layer):
         return self._convolve(x, offset)
 
 
-class DeformConv2dPack(_Pack, DeformConv2d):
+class DeformConv2dPack(_OldKeys, OffsetPack, DeformConv2d):  # type: ignore[misc]
     """`DeformConv2d` that predicts its offsets with `conv_offset`. mmcv's configs call it DCN."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.conv_offset = self._predictor(2)
-        self.init_offset()
-
-    def init_offset(self) -> None:
-        zero_(self.conv_offset)
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return self._convolve(x, self.conv_offset(x))
 
 
 class ModulatedDeformConv2d(_Layer):
@@ -196,18 +184,5 @@ class ModulatedDeformConv2d(_Layer):
         return self._convolve(x, offset, mask)
 
 
-class ModulatedDeformConv2dPack(_Pack, ModulatedDeformConv2d):
+class ModulatedDeformConv2dPack(_OldKeys, ModulatedPack, ModulatedDeformConv2d):  # type: ignore[misc]
     """`ModulatedDeformConv2d` with a predictor, `conv_offset`. mmcv's configs call it DCNv2."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.conv_offset = self._predictor(3)
-        self.init_weights()
-
-    def init_weights(self) -> None:
-        super().init_weights()
-        if hasattr(self, "conv_offset"):
-            zero_(self.conv_offset)
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return self._convolve(x, *split_prediction(self.conv_offset(x)))
