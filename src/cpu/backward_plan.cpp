@@ -7,6 +7,9 @@
 namespace deformkit::cpu {
 namespace {
 
+// Two panels of this depth take a third of a small L2. Deeper ones measured no faster.
+constexpr int64_t kDensePanelDepth = 3 * kWidestPiece;
+
 double as_real(int64_t count) { return static_cast<double>(count); }
 
 int64_t part_channels(const BackwardPlan& plan) {
@@ -48,7 +51,7 @@ void size_rounds(BackwardPlan& plan) {
 
   const bool dense = plan.channels.mixing() == Mixing::kDense;
   const int64_t outputs = shape.group_outputs();
-  planning::choose_tile(plan, kWidestPiece,
+  planning::choose_tile(plan, dense ? kDensePanelDepth : kWidestPiece,
                         dense ? outputs : padded_width(plan.channels.strip(0).lanes) * outputs,
                         smaller(dense ? 96 : 48, fitting));
   plan.round_pixels = band_pixels(plan);
@@ -82,7 +85,7 @@ void reserve_workspace(BackwardPlan& plan) {
   const int64_t paired_pixels = plan.bf16_dot ? plan.tile_pixels : 0;
   plan.gradient_worker_regions = {
       .panel = worker.reserve({plan.tile_pixels, plan.panel_stride, real}),
-      .dots = worker.reserve({plan.shape.corners(), plan.tile_pixels, real}),
+      .dots = worker.reserve({plan.table_taps, plan.shape.corners(), plan.tile_pixels, real}),
       .column_pairs = worker.reserve({paired_pixels, plan.tile_stride, real}),
       .row_pairs = worker.reserve({paired_pixels / 2, plan.tile_stride, real})};
   planning::reserve_workers(plan, arena, worker);

@@ -45,6 +45,11 @@ bool fits_narrow_index(const ConvPlan& plan) {
 
 }  // namespace
 
+Range ConvPlan::offset_groups_of(Range strips) const {
+  return {channels.strip(strips.begin).first_channel / shape.offset_group_channels(),
+          ceil_div(channels.strip(strips.end).first_channel, shape.offset_group_channels())};
+}
+
 int64_t ConvPlan::forward_weight_elements() const {
   const Strip end = channels.strip(channels.strips());
   return channels.mixing() == Mixing::kDense ? by_depth_offset(end) : by_output_offset(end);
@@ -97,6 +102,7 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int6
   const int64_t chunk_bytes = machine.chunk_bytes * ceil_div(plan.workers, 8);
   const int64_t position_bytes = plan.channels.columns() * plan.real_bytes * plane_sets;
   plan.staged = make_staged_layout(shape, chunk_bytes / position_bytes);
+  plan.streams_weights = plan.forward_weight_elements() > 2 * machine.l2_bytes / plan.real_bytes;
   plan.narrow_index = fits_narrow_index(plan);
   // Two thirds of L1: the other operand and the sums pass through the rest.
   const int64_t step_bytes = plan.block_lanes * plan.real_bytes / (plan.bf16_dot ? 2 : 1);
@@ -111,7 +117,7 @@ void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes, int64_
   plan.panel_stride = skewed(plan, panel_depth);
   plan.tile_stride = skewed(plan, tile_lanes);
   const int64_t fitting =
-      smaller(plan.machine.l2_bytes / 3, 320 * kKiB) / (plan.tile_stride * plan.real_bytes);
+      smaller(plan.machine.l2_bytes / 2, 320 * kKiB) / (plan.tile_stride * plan.real_bytes);
   // 48 pixels are whole vectors and whole register blocks.
   const int64_t pixels = smaller(fitting, most_pixels);
   plan.tile_pixels = pixels >= 48 ? pixels / 48 * 48 : kPixelGranule;

@@ -25,11 +25,12 @@ struct ConvPlan {
   int64_t lanes = 1;          // In a vector.
   int64_t block_lanes = 1;    // In the multiply's register block.
   bool bf16_dot = false;      // The multiply takes pairs of bfloat16.
+  bool streams_weights = false;  // They do not stay in L2 from one tile to the next.
   bool narrow_index = false;  // Every coordinate and staged position fits 32 bits with room.
 
   int64_t tile_pixels = 0;     // At most. A multiple of kPixelGranule.
   int64_t table_taps = 0;      // Taps whose samples a worker keeps located at once.
-  int64_t panel_depth = 0;     // Sampled between two multiplies. A multiple of kWidestPiece.
+  int64_t panel_depth = 0;     // Sampled before they are multiplied. A multiple of kWidestPiece.
   int64_t panel_stride = 0;    // Between a panel's pixels.
   int64_t resident_steps = 0;  // Of a block of the multiply's vector operand that stay in L1.
   int64_t tile_stride = 0;     // Between the pixels of a tile of outputs or of their gradients.
@@ -56,6 +57,9 @@ struct ConvPlan {
     return (round_up(strip.first_column * strip.taps, lanes) + strip.index * lanes) *
            shape.group_outputs();
   }
+
+  // The offset groups that these strips touch.
+  Range offset_groups_of(Range strips) const;
 
   // Elements in all the weights as the forward pass packs them, and as their gradient is summed.
   int64_t forward_weight_elements() const;

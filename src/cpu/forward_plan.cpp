@@ -38,7 +38,8 @@ int64_t ForwardPlan::balanced_tile(int64_t chunk_pixels) const {
   const int64_t parts = strip_parts() * output_parts();
   const int64_t tasks = ceil_div(chunk_pixels, tile_pixels) * parts;
   if (tasks >= int64_t{32} * workers) return tile_pixels;
-  return ceil_div(chunk_pixels, round_up(tasks, workers) / parts);
+  const int64_t even = ceil_div(chunk_pixels, round_up(tasks, workers) / parts);
+  return smaller(round_up(even, kBlockRows), tile_pixels);
 }
 
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {

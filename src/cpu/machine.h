@@ -19,6 +19,8 @@ constexpr int vector_bytes(Isa isa) {
 // and six rows of two take 12 of 16; the rest hold the operands.
 constexpr int block_vectors(Isa isa) { return isa == Isa::kAvx512 || isa == Isa::kNeon ? 4 : 2; }
 
+inline constexpr int kBlockRows = 6;
+
 struct Machine {
   Isa isa = Isa::kPortable;
   int threads = 1;

@@ -30,6 +30,8 @@ class PixelTensor {
   PixelTensor() = default;
   explicit PixelTensor(const ConstView& view);
 
+  DEFORMKIT_INLINE bool present() const { return axes_ > 0; }
+
   // Consecutive pixels that are evenly spaced in memory.
   struct Run {
     int64_t pixels;

@@ -43,9 +43,11 @@ class BackwardTile {
         panel_{buffer(plan_.worker_regions.panel), plan_.panel_stride},
         grad_panel_(buffer(plan_.gradient_worker_regions.panel)),
         tile_{buffer(plan_.worker_regions.tile), plan_.tile_stride},
+        lookahead_(plan_, job, plan_.strips_of(task.part), pixels),
         first_corners_(band_positions(job, task.band)) {
     first_corners_.end -= plan_.staged.reach;
     if (!plan_.spills) first_corners_ = {0, plan_.staged.plane_positions};
+    look_ahead();
   }
 
   Range pixels() const { return table_.pixels(); }
@@ -53,7 +55,9 @@ class BackwardTile {
   void run() {
     if (plan_.wants_coordinates()) {
       sums_.clear_columns(sum_column_, pixels().size());
-      clear(dots(), plan_.shape.corners() * plan_.tile_pixels);
+      if (pixels().size() % kPixelGranule != 0) {
+        clear(dots(), plan_.table_taps * plan_.shape.corners() * plan_.tile_pixels);
+      }
     }
     const Range strips = plan_.strips_of(task_.part);
     for (int64_t index = strips.begin; index < strips.end; ++index) {
@@ -67,8 +71,19 @@ class BackwardTile {
 
  private:
   Real* buffer(int64_t offset) const { return region<Real>(scratch_, offset); }
+  Real* planes(int64_t offset) const { return region<Real>(job_.workspace, offset); }
   Real* dots() const { return buffer(plan_.gradient_worker_regions.dots); }
   Range all_outputs() const { return {0, plan_.shape.group_outputs()}; }
+
+  void look_ahead() {
+    lookahead_.add_offsets(job_.offset);
+    lookahead_.add_masks(job_.mask);
+    lookahead_.add_outputs(job_.grad_output, all_outputs());
+    if (plan_.reads_input()) lookahead_.add_planes(planes(plan_.regions.planes));
+    if (plan_.wanted.input) lookahead_.add_planes(planes(plan_.gradient_regions.planes));
+    lookahead_.add_offsets(job_.grad_offset);
+    lookahead_.add_masks(job_.grad_mask);
+  }
 
   // The tile as the two dense products take it.
   Matrix<Real> paired_tile(int64_t offset) const {
@@ -109,7 +124,7 @@ class BackwardTile {
     Real* weights = region<Real>(job_.workspace, plan_.regions.weights);
     Real* grad_weights = band_grad_weights<Real>(job_, task_.band);
     const auto operands = [&](int64_t paired_region) {
-      return MixerOperands<Real>{plan_, strip, pixels().size(), panel_, paired_tile(paired_region)};
+      return MixerOperands<Real>{plan_, strip, pixels().size(), panel_, paired_tile(paired_region), lookahead_};
     };
     const auto for_samples = operands(plan_.gradient_worker_regions.column_pairs);
     const auto for_weights = operands(plan_.gradient_worker_regions.row_pairs);
@@ -120,10 +135,10 @@ class BackwardTile {
           if (dense_) return DenseMixer<Real>{for_samples}.grad_samples(span, weights, grad_panel_);
           LanewiseMixer<Real>{for_samples}.grad_samples(span, weights, grad_panel_);
         },
-        [&](const Piece& piece, int64_t offset_group, int64_t tap, int64_t column) {
-          const TapSamples<Real> samples = table_.samples(offset_group, tap);
+        [&](const Piece& piece, int64_t offset_group, Range taps, int64_t column) {
+          const TapSamples<Real> samples = table_.samples(offset_group, taps);
           if (plan_.reads_input()) gather(piece, samples, column);
-          if (plan_.wants_coordinates()) add_coordinate_gradients(samples, offset_group, tap);
+          if (plan_.wants_coordinates()) add_coordinate_gradients(samples, offset_group, taps);
           if (plan_.wanted.input) scatter(piece, samples, column);
         },
         [&](const Span& span) {
@@ -134,7 +149,7 @@ class BackwardTile {
   }
 
   void gather(const Piece& piece, const TapSamples<Real>& samples, int64_t column) const {
-    Real* plane = plane_of(plan_, region<Real>(job_.workspace, plan_.regions.planes), piece.column);
+    Real* plane = plane_of(plan_, planes(plan_.regions.planes), piece.column);
     const Matrix<Real> slice{panel_.data + column, panel_.row_stride};
     with_sampler<Real>(samples.rank, piece.width, [&](auto sampler) {
       if (!plan_.wants_coordinates()) return sampler.blend(plan_.staged, plane, samples, slice);
@@ -143,25 +158,29 @@ class BackwardTile {
   }
 
   void add_coordinate_gradients(const TapSamples<Real>& samples, int64_t offset_group,
-                                int64_t tap) const {
+                                Range taps) const {
     with_rank(samples.rank, [&](auto rank) {
-      add_sample_gradients<Real, rank()>(samples, dots(),
-                                         sums_.offsets(offset_group, tap, sum_column_),
-                                         sums_.masks(offset_group, tap, sum_column_).data);
+      for (int64_t index = 0; index < taps.size(); ++index) {
+        const int64_t tap = taps.begin + index;
+        add_sample_gradients<Real, rank()>(samples.part(index),
+                                           dots() + (index << rank()) * samples.stride,
+                                           sums_.offsets(offset_group, tap, sum_column_),
+                                           sums_.masks(offset_group, tap, sum_column_).data);
+      }
     });
   }
 
   void scatter(const Piece& piece, const TapSamples<Real>& samples, int64_t column) const {
     Real* plane =
-        plane_of(plan_, region<Real>(job_.workspace, plan_.gradient_regions.planes), piece.column);
-    const Matrix<Real> slice{grad_panel_ + column, panel_.row_stride};
-    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
-      with_sampler<Real>(samples.rank, piece.width, [&](auto sampler) {
-        pixel = sampler.scatter(plan_.staged, plane, samples, slice, first_corners_, pixel);
-      });
-      if (pixel == samples.pixels) break;
-      Spills<Real>(job_, task_.part, task_.band).add(samples, pixel, piece, slice.at(pixel, 0));
-    }
+        plane_of(plan_, planes(plan_.gradient_regions.planes), piece.column);
+    const Matrix<Real> slices{grad_panel_ + column, panel_.row_stride};
+    const auto spill = [&](int64_t tap, int64_t pixel) DEFORMKIT_NOINLINE {
+      Spills<Real>(job_, task_.part, task_.band)
+          .add(samples.part(tap), pixel, piece, slices.at(pixel, tap * piece.width));
+    };
+    with_sampler<Real>(samples.rank, piece.width, [&](auto sampler) {
+      sampler.scatter(plan_.staged, plane, samples, slices, first_corners_, spill);
+    });
   }
 
   const BackwardJob& job_;
@@ -175,6 +194,7 @@ class BackwardTile {
   Matrix<Real> panel_;
   Real* grad_panel_;
   Matrix<Real> tile_;
+  Lookahead lookahead_;
   Range first_corners_;  // Of the samples that lie wholly in the task's band.
 };
 

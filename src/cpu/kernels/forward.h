@@ -41,10 +41,15 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
   const Matrix<Real> tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride};
   SampleTable<Real> table(plan, job, scratch, task.pixels);
   clear(bias, plan.tile_stride);
+  Lookahead lookahead(plan, job, task.strips, task.pixels);
+  lookahead.add_offsets(job.offset);
+  lookahead.add_masks(job.mask);
+  lookahead.add_planes(planes);
+  lookahead.add_outputs(job.output, task.outputs);
 
   for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
     const Strip strip = plan.channels.strip(index);
-    const MixerOperands<Real> operands{plan, strip, task.pixels.size(), panel, tile};
+    const MixerOperands<Real> operands{plan, strip, task.pixels.size(), panel, tile, lookahead};
     if (plan.shape.has_bias) {
       for_each_output_set(plan, strip, task.outputs, [&](Channels channels, int64_t column) {
         transfer<Transfer::kRead>(bias_row(job.bias, channels), Matrix<Real>{bias + column, 0},
@@ -55,8 +60,8 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
 
     for_each_slice(
         plan, strip, [](const Span& /*span*/) {},
-        [&](const Piece& piece, int64_t offset_group, int64_t tap, int64_t column) {
-          const TapSamples<Real> samples = table.samples(offset_group, tap);
+        [&](const Piece& piece, int64_t offset_group, Range taps, int64_t column) {
+          const TapSamples<Real> samples = table.samples(offset_group, taps);
           with_sampler<Real>(samples.rank, piece.width, [&](auto sampler) {
             sampler.blend(plan.staged, plane_of(plan, planes, piece.column), samples,
                           {panel.data + column, panel.row_stride});

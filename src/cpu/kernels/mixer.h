@@ -15,24 +15,26 @@ struct Span {
   int64_t lane;  // Lanewise: where the slice starts among the strip's groups.
 };
 
-// Calls `slice(piece, offset group, tap, column of the panel)` for each of a strip's slices in
-// turn, with `begin(span)` before the first and `end(span)` after the last of each span.
-template <class Begin, class Slice, class End>
+// Calls `slices(piece, offset group, taps, column of the panel)` until a strip's slices are all
+// done, with `begin(span)` before the first and `end(span)` after the last call of each span.
+template <class Begin, class Slices, class End>
 DEFORMKIT_INLINE void for_each_slice(const ConvPlan& plan, const Strip& strip, Begin begin,
-                                     Slice slice, End end) {
+                                     Slices slices, End end) {
   const bool dense = plan.channels.mixing() == Mixing::kDense;
   Span span{};
   strip.for_each_piece([&](const Piece& piece) {
     const int64_t offset_group = piece.first_channel / plan.shape.offset_group_channels();
-    for (int64_t tap = 0; tap < strip.taps; ++tap) {
-      const int64_t depth = piece.depth + tap * piece.width;
+    for (Range taps{}; taps.end < strip.taps;) {
+      const int64_t depth = piece.depth + taps.end * piece.width;
       if (depth == span.depth.end) {
         span = {{depth, smaller(depth + (dense ? plan.panel_depth : piece.width), strip.depth())},
                 piece.lane};
         begin(span);
       }
-      slice(piece, offset_group, tap, depth - span.depth.begin);
-      if (depth + piece.width == span.depth.end) end(span);
+      const int64_t table_end = smaller(round_up(taps.end + 1, plan.table_taps), strip.taps);
+      taps = {taps.end, smaller((span.depth.end - piece.depth) / piece.width, table_end)};
+      slices(piece, offset_group, taps, depth - span.depth.begin);
+      if (piece.depth + taps.end * piece.width == span.depth.end) end(span);
     }
   });
 }
@@ -59,6 +61,7 @@ struct MixerOperands {
   int64_t pixels;
   Matrix<Real> panel;
   Matrix<Real> tile;
+  Lookahead& lookahead;
 };
 
 template <class Real>
@@ -68,41 +71,57 @@ struct DenseMixer : MixerOperands<Real> {
   using MixerOperands<Real>::pixels;
   using MixerOperands<Real>::panel;
   using MixerOperands<Real>::tile;
+  using MixerOperands<Real>::lookahead;
 
   // tile = (first span ? bias : tile) + panel * weights
   void forward(const Span& span, Real* weights, Range outputs, Real* bias) const {
     const Packed<Real> packed = by_depth(plan, weights, strip);
     if (plan.bf16_dot) pair_columns(panel, panel, {pixels, span.depth.size()});
-    const int64_t first_step = span.depth.begin / (plan.bf16_dot ? 2 : 1);
-    for (int64_t output = outputs.begin; output < outputs.end; output += packed.block_lanes) {
-      const int64_t column = output - outputs.begin;
-      const Matrix<Real> sums{tile.data + column, tile.row_stride};
-      multiply<Real>({.scalars = panel,
-                      .vectors = packed.from(first_step, output),
-                      .addend = span.depth.begin == 0 ? Matrix<Real>{bias + column, 0} : sums,
-                      .result = sums,
-                      .rows = pixels,
-                      .steps = span.depth.size(),
-                      .lanes = packed.lanes_from(output)},
-                     plan.bf16_dot);
+    const int64_t pair = plan.bf16_dot ? 2 : 1;
+    const int64_t steps = even_steps(span.depth.size());
+    for (int64_t step = 0; step < span.depth.size(); step += steps) {
+      const int64_t depth = span.depth.begin + step;
+      for (int64_t output = outputs.begin; output < outputs.end; output += packed.block_lanes) {
+        const int64_t column = output - outputs.begin;
+        const Matrix<Real> sums{tile.data + column, tile.row_stride};
+        const Matrix<Real> next = output + packed.block_lanes < outputs.end
+                                      ? packed.from(depth / pair, output + packed.block_lanes)
+                                      : packed.from((depth + steps) / pair, outputs.begin);
+        multiply<Real>({.scalars = {panel.data + step / pair, panel.row_stride},
+                        .vectors = packed.from(depth / pair, output),
+                        .addend = depth == 0 ? Matrix<Real>{bias + column, 0} : sums,
+                        .result = sums,
+                        .rows = pixels,
+                        .steps = smaller(steps, span.depth.end - depth),
+                        .lanes = packed.lanes_from(output), .lookahead = lookahead,
+ .upcoming = plan.streams_weights ? next.data : nullptr},
+                       plan.bf16_dot);
+      }
     }
+  }
+
+  // Cuts a sum into the fewest runs that stay in L1, of about equal and of even length.
+  int64_t even_steps(int64_t total) const {
+    return round_up(ceil_div(total, ceil_div(total, plan.resident_steps)), 2);
   }
 
   // grad_panel = tile * weights, transposed. For bfloat16 the tile's columns are paired.
   void grad_samples(const Span& span, Real* weights, Real* grad_panel) const {
     const Packed<Real> packed = by_output(plan, weights, strip);
     const int64_t pair = plan.bf16_dot ? 2 : 1;
+    const int64_t steps = even_steps(packed.steps);
     for (int64_t depth = span.depth.begin; depth < span.depth.end; depth += packed.block_lanes) {
       const Matrix<Real> sums{grad_panel + (depth - span.depth.begin), panel.row_stride};
-      for (int64_t output = 0; output < packed.steps; output += plan.resident_steps) {
+      for (int64_t output = 0; output < packed.steps; output += steps) {
         const Matrix<Real> block = packed.from(output, depth);
         multiply<Real>({.scalars = {tile.data + output / pair, tile.row_stride},
                         .vectors = {block.data, block.row_stride * pair},
                         .addend = output == 0 ? Matrix<Real>{nullptr, 0} : sums,
                         .result = sums,
                         .rows = pixels,
-                        .steps = smaller(plan.resident_steps, packed.steps - output),
-                        .lanes = packed.lanes_from(depth)},
+                        .steps = smaller(steps, packed.steps - output),
+                        .lanes = packed.lanes_from(depth), .lookahead = lookahead,
+ .upcoming = plan.streams_weights ? block.at(steps, 0) : nullptr},
                        plan.bf16_dot);
       }
     }
@@ -120,7 +139,7 @@ struct DenseMixer : MixerOperands<Real> {
                       .result = sums,
                       .rows = span.depth.size(),
                       .steps = pixels,
-                      .lanes = packed.lanes_from(output)},
+                      .lanes = packed.lanes_from(output), .lookahead = lookahead},
                      plan.bf16_dot);
     }
   }

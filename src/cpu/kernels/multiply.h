@@ -1,7 +1,7 @@
 // The register-blocked matrix product, in the compute type or on pairs of bfloat16.
 #pragma once
 
-#include "cpu/kernels/matrix_copy.h"
+#include "cpu/kernels/lookahead.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -16,6 +16,9 @@ struct Product {
   int64_t rows;
   int64_t steps;
   int64_t lanes;  // Whole vectors, and at most one register block.
+  Lookahead& lookahead;
+  // Unless null, as much memory as `vectors` fills is fetched from here for the next product.
+  const Real* upcoming = nullptr;
 };
 
 struct MultiplyAdd {
@@ -91,7 +94,18 @@ DEFORMKIT_INLINE void multiply_block(const Product<Real>& product, int64_t first
 
 template <class Step, int Rows, int Vectors, class Real>
 DEFORMKIT_NOINLINE void multiply_rows(const Product<Real>& product, int64_t row) {
-  for (; row + Rows <= product.rows; row += Rows) multiply_block<Step, Rows, Vectors>(product, row);
+  const int64_t vector_bytes = product.steps * Vectors * int64_t{sizeof(Vec<Real>)};
+  const int64_t upcoming_lines =
+      product.upcoming == nullptr ? 0 : ceil_div(vector_bytes, kCacheLine * product.rows);
+  // A line for every 64 cycles. Longer bursts hold up the multiply's own loads.
+  const int64_t lines = product.steps * Rows * Vectors / 128;
+  for (; row + Rows <= product.rows; row += Rows) {
+    product.lookahead.fetch(lines);
+    for (int64_t line = row * upcoming_lines; line < (row + Rows) * upcoming_lines; ++line) {
+      prefetch(product.upcoming + line * (kCacheLine / int64_t{sizeof(Real)}));
+    }
+    multiply_block<Step, Rows, Vectors>(product, row);
+  }
   if constexpr (Rows > 1) {
     if (row < product.rows) multiply_rows<Step, (Rows > 4 ? 4 : Rows / 2), Vectors>(product, row);
   }
@@ -103,7 +117,7 @@ void multiply(const Product<Real>& product) {
     if (product.lanes < Vectors * kLanes<Real>) return multiply<Step, Real, Vectors - 1>(product);
   }
   // Two units with a latency of four cycles need eight independent sums.
-  multiply_rows<Step, Vectors == block_vectors(kIsa) ? 6 : 8, Vectors>(product, 0);
+  multiply_rows<Step, Vectors == block_vectors(kIsa) ? kBlockRows : 8, Vectors>(product, 0);
 }
 
 // With `paired`, the operands hold pairs of bfloat16, and `steps` counts single values.

@@ -15,12 +15,8 @@ class OffsetSums {
   OffsetSums(const BackwardJob& job, int64_t part, int64_t owner)
       : job_(job),
         plan_(*job.plan),
-        data_(region<Real>(job.workspace, plan_.gradient_regions.sums + owner * plan_.sum_bytes)) {
-    const Range strips = plan_.strips_of(part);
-    const int64_t group_channels = plan_.shape.offset_group_channels();
-    groups_ = {plan_.channels.strip(strips.begin).first_channel / group_channels,
-               ceil_div(plan_.channels.strip(strips.end).first_channel, group_channels)};
-  }
+        data_(region<Real>(job.workspace, plan_.gradient_regions.sums + owner * plan_.sum_bytes)),
+        groups_(plan_.offset_groups_of(plan_.strips_of(part))) {}
 
   Range groups() const { return groups_; }
 

@@ -7,11 +7,12 @@
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
-// The samples of one tap and offset group. Each pointer starts rows of `stride` pixels, which are
-// valid up to the next multiple of kPixelGranule.
+// The samples of consecutive taps in one offset group. Each pointer starts rows of `stride` pixels,
+// which are valid up to the next multiple of kPixelGranule. One tap's rows follow another's.
 template <class Real>
 struct TapSamples {
   int rank;
+  int64_t taps;
   int64_t pixels;
   int64_t stride;
   int64_t* position;  // Of the first corner in a staged plane. 0 unless the sample is inside.
@@ -19,6 +20,19 @@ struct TapSamples {
   Real* fraction;     // A row per axis.
   Real* mask;
   Real* presence;
+
+  DEFORMKIT_INLINE TapSamples part(int64_t first, int64_t count = 1) const {
+    const int64_t rows = first * stride;
+    return {.rank = rank,
+            .taps = count,
+            .pixels = pixels,
+            .stride = stride,
+            .position = position + rows,
+            .weight = weight + (rows << rank),
+            .fraction = fraction + rows * rank,
+            .mask = mask + rows,
+            .presence = presence + rows};
+  }
 };
 
 template <class Real>
@@ -39,31 +53,31 @@ class SampleTable {
   // The tile's pixels, counted across the whole batch.
   Range pixels() const { return pixels_; }
 
-  // Valid until the next call. Cheapest when taps come in order, group by group.
-  DEFORMKIT_INLINE TapSamples<Real> samples(int64_t offset_group, int64_t tap) {
-    if (offset_group != offset_group_ || tap < taps_.begin || tap >= taps_.end) {
+  // Valid until the next call. `taps` does not cross a multiple of the plan's `table_taps`.
+  DEFORMKIT_INLINE TapSamples<Real> samples(int64_t offset_group, Range taps) {
+    if (offset_group != offset_group_ || taps.begin < taps_.begin || taps.end > taps_.end) {
       offset_group_ = offset_group;
-      taps_ = {tap, smaller(tap + plan_.table_taps, plan_.shape.taps())};
+      taps_ = sized_part(plan_.shape.taps(), plan_.table_taps, taps.begin / plan_.table_taps);
       fill();
     }
-    return slot(tap - taps_.begin);
+    return whole().part(taps.begin - taps_.begin, taps.size());
   }
 
  private:
   // Offsets are read into the fractions' rows, so those lie in the offset tensor's order.
-  DEFORMKIT_INLINE TapSamples<Real> slot(int64_t index) const {
-    const int64_t stride = plan_.tile_pixels;
+  DEFORMKIT_INLINE TapSamples<Real> whole() const {
     const int rank = plan_.shape.rank;
-    const int64_t section = plan_.table_taps * stride;
+    const int64_t section = plan_.table_taps * plan_.tile_pixels;
     Real* table = region<Real>(scratch_, plan_.worker_regions.table);
     return {.rank = rank,
+            .taps = taps_.size(),
             .pixels = pixels_.size(),
-            .stride = stride,
-            .position = region<int64_t>(scratch_, plan_.worker_regions.positions) + index * stride,
-            .weight = table + (rank + 2) * section + (index << rank) * stride,
-            .fraction = table + index * rank * stride,
-            .mask = table + rank * section + index * stride,
-            .presence = table + (rank + 1) * section + index * stride};
+            .stride = plan_.tile_pixels,
+            .position = region<int64_t>(scratch_, plan_.worker_regions.positions),
+            .weight = table + (rank + 2) * section,
+            .fraction = table,
+            .mask = table + rank * section,
+            .presence = table + (rank + 1) * section};
   }
 
   // For each pixel: per axis, where its first tap lands; then where its image is staged.
@@ -95,7 +109,7 @@ class SampleTable {
 
   DEFORMKIT_NOINLINE void fill() {
     const ConvShape& shape = plan_.shape;
-    const TapSamples<Real> first = slot(0);
+    const TapSamples<Real> first = whole();
     const int64_t channel = offset_group_ * shape.taps() + taps_.begin;
     const int64_t padded = round_up(first.pixels, kPixelGranule);
     if (padded > first.pixels) {
@@ -130,7 +144,7 @@ class SampleTable {
       rest /= shape.axes[axis].kernel;
     }
     for (int64_t index = 0; index < taps_.size(); ++index) {
-      locate_tap<Rank, Index>(slot(index), kernel_index);
+      locate_tap<Rank, Index>(whole().part(index), kernel_index);
       for (int axis = Rank - 1; axis >= 0 && ++kernel_index[axis] == shape.axes[axis].kernel;
            --axis) {
         kernel_index[axis] = 0;

@@ -15,43 +15,59 @@ DEFORMKIT_INLINE int64_t corner_distance(const StagedLayout& staged, int corner)
   return distance;
 }
 
-// For a plane of `Width` channels. A panel has a row per pixel, and the slice in its first columns.
+// For a plane of `Width` channels. A panel has a row per pixel, and the taps' slices side by side
+// in its first columns. Neighbouring pixels' taps land on much the same part of the plane, so the
+// loops take a few pixels through all taps while that part is in L1.
 template <class Real, int Rank, int Width>
 struct Sampler {
   static constexpr int kCorners = 1 << Rank;
   static constexpr int kStep = kLanesFor<Real, Width>;
   using V = Vec<Real, kStep>;
 
-  // Each corner's view of the plane and of the weights, held in registers over a loop.
+  // Each corner's view of the plane, held in registers over a loop.
   struct Corners {
     Real* plane[kCorners];
-    const Real* weight[kCorners];
 
-    DEFORMKIT_INLINE Corners(const StagedLayout& staged, Real* first, const TapSamples<Real>& tap) {
+    DEFORMKIT_INLINE Corners(const StagedLayout& staged, Real* first) {
       DEFORMKIT_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
         plane[corner] = first + corner_distance<Rank>(staged, corner) * Width;
-        weight[corner] = tap.weight + corner * tap.stride;
-      }
-    }
-
-    DEFORMKIT_INLINE void load_weights(int64_t pixel, V (&weights)[kCorners]) const {
-      DEFORMKIT_UNROLL
-      for (int corner = 0; corner < kCorners; ++corner) {
-        weights[corner] = broadcast<kStep>(weight[corner][pixel]);
       }
     }
   };
 
+  static DEFORMKIT_INLINE void load_weights(const Real* first, int64_t stride,
+                                            V (&weights)[kCorners]) {
+    DEFORMKIT_UNROLL
+    for (int corner = 0; corner < kCorners; ++corner) {
+      weights[corner] = broadcast<kStep>(first[corner * stride]);
+    }
+  }
+
+  // Calls `visit(position, its weights in the table, where its slice starts in a panel, tap)`.
+  template <class Visit>
+  static DEFORMKIT_INLINE void for_each_tap(const TapSamples<Real>& samples, int64_t pixel,
+                                            int64_t panel_stride, Visit visit) {
+    const int64_t* position = samples.position + pixel;
+    const Real* weights = samples.weight + pixel;
+    int64_t slice = pixel * panel_stride;
+#pragma GCC unroll 1
+    for (int64_t tap = 0; tap < samples.taps; ++tap) {
+      visit(*position, weights, slice, tap);
+      position += samples.stride;
+      weights += kCorners * samples.stride;
+      slice += Width;
+    }
+  }
+
   // panel = the masked samples.
   static DEFORMKIT_NOINLINE void blend(const StagedLayout& staged, Real* plane,
-                                       const TapSamples<Real> tap, const Matrix<Real> panel) {
-    const Corners corners(staged, plane, tap);
-    for (int64_t pixel = 0; pixel < tap.pixels; ++pixel) {
-      const int64_t at = tap.position[pixel] * Width;
+                                       const TapSamples<Real> samples, const Matrix<Real> panel) {
+    const Corners corners(staged, plane);
+    const auto blend_one = [&](int64_t position, const Real* table, int64_t slice, int64_t) {
+      const int64_t at = position * Width;
       V weights[kCorners];
-      corners.load_weights(pixel, weights);
-      Real* row = panel.data + pixel * panel.row_stride;
+      load_weights(table, samples.stride, weights);
 #pragma GCC unroll 4
       for (int lane = 0; lane < Width; lane += kStep) {
         V sum = weights[0] * load<kStep>(corners.plane[0] + at + lane);
@@ -59,86 +75,95 @@ struct Sampler {
         for (int corner = 1; corner < kCorners; ++corner) {
           sum += weights[corner] * load<kStep>(corners.plane[corner] + at + lane);
         }
-        store(row + lane, sum);
+        store(panel.data + slice + lane, sum);
       }
+    };
+    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+      for_each_tap(samples, pixel, panel.row_stride, blend_one);
     }
   }
 
   // As `blend`, and dots = each corner's pixel times the samples' gradient, summed over channels.
-  // `dots` has a row per corner, like the weights.
+  // `dots` is laid out like the weights.
   static DEFORMKIT_NOINLINE void blend_and_dot(const StagedLayout& staged, Real* plane,
-                                               const TapSamples<Real> tap, const Matrix<Real> panel,
-                                               const Real* grad_panel, Real* dots) {
-    const Corners corners(staged, plane, tap);
+                                               const TapSamples<Real> samples,
+                                               const Matrix<Real> panel, const Real* grad_panel,
+                                               Real* dots) {
+    const Corners corners(staged, plane);
     // A vector's worth of pixels is reduced together: far fewer shuffles than one by one.
     V products[kCorners][kStep];
-    for (int64_t first = 0; first < tap.pixels; first += kStep) {
-      const int64_t count = smaller(kStep, tap.pixels - first);
+    for (int64_t first = 0; first < samples.pixels; first += kStep) {
+      const int64_t count = smaller(kStep, samples.pixels - first);
       if (count < kStep) clear(&products[0][0], int64_t{kCorners} * kStep);
+      for (int64_t tap = 0; tap < samples.taps; ++tap) {
+        const int64_t* positions = samples.position + tap * samples.stride + first;
+        const int64_t table = tap * kCorners * samples.stride + first;
 #pragma GCC unroll 1
-      for (int64_t index = 0; index < count; ++index) {
-        const int64_t pixel = first + index;
-        const int64_t at = tap.position[pixel] * Width;
-        const int64_t row = pixel * panel.row_stride;
-        V weights[kCorners];
-        V sums[kCorners];
-        corners.load_weights(pixel, weights);
-        DEFORMKIT_UNROLL
-        for (int corner = 0; corner < kCorners; ++corner) sums[corner] = -V{};
-#pragma GCC unroll 4
-        for (int lane = 0; lane < Width; lane += kStep) {
-          const V gradient = load<kStep>(grad_panel + row + lane);
-          V blended = -V{};
+        for (int64_t index = 0; index < count; ++index) {
+          const int64_t at = positions[index] * Width;
+          const int64_t slice = (first + index) * panel.row_stride + tap * Width;
+          V weights[kCorners];
+          V sums[kCorners];
+          load_weights(samples.weight + table + index, samples.stride, weights);
           DEFORMKIT_UNROLL
-          for (int corner = 0; corner < kCorners; ++corner) {
-            const V value = keep_in_register(load<kStep>(corners.plane[corner] + at + lane));
-            blended += weights[corner] * value;
-            sums[corner] += gradient * value;
+          for (int corner = 0; corner < kCorners; ++corner) sums[corner] = -V{};
+#pragma GCC unroll 4
+          for (int lane = 0; lane < Width; lane += kStep) {
+            const V gradient = load<kStep>(grad_panel + slice + lane);
+            V blended = -V{};
+            DEFORMKIT_UNROLL
+            for (int corner = 0; corner < kCorners; ++corner) {
+              const V value = keep_in_register(load<kStep>(corners.plane[corner] + at + lane));
+              blended += weights[corner] * value;
+              sums[corner] += gradient * value;
+            }
+            store(panel.data + slice + lane, blended);
           }
-          store(panel.data + row + lane, blended);
+          DEFORMKIT_UNROLL
+          for (int corner = 0; corner < kCorners; ++corner) products[corner][index] = sums[corner];
         }
-        DEFORMKIT_UNROLL
-        for (int corner = 0; corner < kCorners; ++corner) products[corner][index] = sums[corner];
-      }
 #pragma GCC unroll 1
-      for (int corner = 0; corner < kCorners; ++corner) {
-        V rows[kStep];
-        DEFORMKIT_UNROLL
-        for (int index = 0; index < kStep; ++index) rows[index] = products[corner][index];
-        store(dots + corner * tap.stride + first, sum_each(rows));
+        for (int corner = 0; corner < kCorners; ++corner) {
+          V rows[kStep];
+          DEFORMKIT_UNROLL
+          for (int index = 0; index < kStep; ++index) rows[index] = products[corner][index];
+          store(dots + table + corner * samples.stride, sum_each(rows));
+        }
       }
     }
   }
 
   // Adds the samples' gradients to their corners in `plane`, for the samples whose first corner
-  // lies in `positions`. Stops at the first that does not, and returns its pixel.
-  static DEFORMKIT_NOINLINE int64_t scatter(const StagedLayout& staged, Real* plane,
-                                            const TapSamples<Real> tap,
-                                            const Matrix<Real> grad_panel, const Range positions,
-                                            int64_t pixel) {
-    const Corners corners(staged, plane, tap);
+  // lies in `positions`. Calls `spill(tap, pixel)` for any other that is inside the image.
+  template <class Spill>
+  static DEFORMKIT_NOINLINE void scatter(const StagedLayout& staged, Real* plane,
+                                         const TapSamples<Real> samples,
+                                         const Matrix<Real> grad_panel, const Range positions,
+                                         const Spill& spill) {
+    const Corners corners(staged, plane);
     const auto span = static_cast<std::uint64_t>(larger(positions.size(), 0));
-    for (; pixel < tap.pixels; ++pixel) {
-      const int64_t position = tap.position[pixel];
-      if (static_cast<std::uint64_t>(position - positions.begin) >= span) {
-        if (position == 0) continue;  // Outside the image.
-        break;
-      }
-      const int64_t at = position * Width;
-      const Real* row = grad_panel.data + pixel * grad_panel.row_stride;
-      V weights[kCorners];
-      corners.load_weights(pixel, weights);
-#pragma GCC unroll 4
-      for (int lane = 0; lane < Width; lane += kStep) {
-        const V gradient = load<kStep>(row + lane);
-        DEFORMKIT_UNROLL
-        for (int corner = 0; corner < kCorners; ++corner) {
-          Real* target = corners.plane[corner] + at + lane;
-          store(target, load<kStep>(target) + weights[corner] * gradient);
+    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+      const auto scatter_one = [&](int64_t position, const Real* table, int64_t slice,
+                                   int64_t tap) {
+        if (static_cast<std::uint64_t>(position - positions.begin) >= span) [[unlikely]] {
+          if (position != 0) spill(tap, pixel);
+          return;
         }
-      }
+        const int64_t at = position * Width;
+        V weights[kCorners];
+        load_weights(table, samples.stride, weights);
+#pragma GCC unroll 4
+        for (int lane = 0; lane < Width; lane += kStep) {
+          const V gradient = load<kStep>(grad_panel.data + slice + lane);
+          DEFORMKIT_UNROLL
+          for (int corner = 0; corner < kCorners; ++corner) {
+            Real* target = corners.plane[corner] + at + lane;
+            store(target, load<kStep>(target) + weights[corner] * gradient);
+          }
+        }
+      };
+      for_each_tap(samples, pixel, grad_panel.row_stride, scatter_one);
     }
-    return pixel;
   }
 };
 

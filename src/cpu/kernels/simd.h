@@ -70,6 +70,9 @@ DEFORMKIT_INLINE V keep_in_register(V vector) {
   return vector;
 }
 
+// Into L2. Any address will do.
+DEFORMKIT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 template <class T>
 DEFORMKIT_INLINE void clear(T* values, int64_t count) {
   std::memset(values, 0, static_cast<std::size_t>(count) * sizeof(T));
