@@ -39,8 +39,14 @@ deformkit_add_kernels(portable kPortable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(deformkit PRIVATE DEFORMKIT_X86_KERNELS)
   deformkit_add_kernels(avx2 kAvx2 -mavx2 -mfma)
-  deformkit_add_kernels(avx512 kAvx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma
-                        -mprefer-vector-width=512)
+  # For tests alone: QEMU does not run AVX-512, so its vectors are built from AVX2's.
+  if(DEFORMKIT_SIMULATE_AVX512)
+    target_compile_definitions(deformkit PRIVATE DEFORMKIT_SIMULATE_AVX512)
+    deformkit_add_kernels(avx512 kAvx512 -mavx2 -mfma -O1 -Wno-psabi -DDEFORMKIT_SIMULATE_AVX512)
+  else()
+    deformkit_add_kernels(avx512 kAvx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma
+                          -mprefer-vector-width=512)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   target_compile_definitions(deformkit PRIVATE DEFORMKIT_NEON_KERNELS)
   deformkit_add_kernels(neon kNeon)

@@ -58,21 +58,11 @@ void run_copies(const Scheduler& scheduler, const Job& job, void (*copy_pixels)(
 }
 
 void run_tiles(const Scheduler& scheduler, const ConvKernels& kernels, const ForwardJob& job) {
-  const ForwardPlan& plan = *job.plan;
-  const int64_t pixels = job.images.size() * plan.shape.output_pixels();
-  const int64_t tile_pixels = plan.balanced_tile(pixels);
-  const int64_t tiles = ceil_div(pixels, tile_pixels);
-  // Tiles vary fastest, so that a worker's consecutive tasks share weights and image rows.
-  const auto run_tile = [&](int64_t task, int worker) {
-    const int64_t part = task / tiles;
-    kernels.forward_tile(
-        job,
-        {sized_part(pixels, tile_pixels, task % tiles),
-         sized_part(plan.channels.strips(), plan.part_strips, part / plan.output_parts()),
-         sized_part(plan.shape.group_outputs(), plan.part_outputs, part % plan.output_parts())},
-        worker);
+  const ForwardTasks tasks(*job.plan, job.images.size() * job.plan->shape.output_pixels());
+  const auto run_tile = [&](int64_t index, int worker) {
+    kernels.forward_tile(job, tasks.at(index), worker);
   };
-  scheduler.run(tiles * plan.strip_parts() * plan.output_parts(), std::cref(run_tile));
+  scheduler.run(tasks.count(), std::cref(run_tile));
 }
 
 void run_rounds(const Scheduler& scheduler, const ConvKernels& kernels, const BackwardJob& job) {

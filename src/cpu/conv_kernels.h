@@ -40,13 +40,6 @@ struct BackwardJob : ConvJob {
   WeightTensor grad_bias;
 };
 
-// Pixels count from the start of the job's chunk.
-struct ForwardTask {
-  Range pixels;
-  Range strips;
-  Range outputs;  // Within each strip's weight group.
-};
-
 struct BackwardTask {
   int64_t part;
   int64_t band;

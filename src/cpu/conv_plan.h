@@ -22,11 +22,11 @@ struct ConvPlan {
   StagedLayout staged;
   int workers = 1;
   int64_t real_bytes = 4;
-  int64_t lanes = 1;          // In a vector.
-  int64_t block_lanes = 1;    // In the multiply's register block.
-  bool bf16_dot = false;      // The multiply takes pairs of bfloat16.
+  int64_t lanes = 1;             // In a vector.
+  int64_t block_lanes = 1;       // In the multiply's register block.
+  bool bf16_dot = false;         // The multiply takes pairs of bfloat16.
   bool streams_weights = false;  // They do not stay in L2 from one tile to the next.
-  bool narrow_index = false;  // Every coordinate and staged position fits 32 bits with room.
+  bool narrow_index = false;     // Every coordinate and staged position fits 32 bits with room.
 
   int64_t tile_pixels = 0;     // At most. A multiple of kPixelGranule.
   int64_t table_taps = 0;      // Taps whose samples a worker keeps located at once.
@@ -82,9 +82,29 @@ struct ForwardPlan : ConvPlan {
 
   int64_t strip_parts() const { return ceil_div(channels.strips(), part_strips); }
   int64_t output_parts() const { return ceil_div(shape.group_outputs(), part_outputs); }
+  int64_t parts() const { return strip_parts() * output_parts(); }
+};
 
-  // The tile size, at most `tile_pixels`, that spreads a chunk evenly over the workers.
-  int64_t balanced_tile(int64_t chunk_pixels) const;
+struct ForwardTask {
+  Range pixels;  // From the start of the chunk.
+  Range strips;
+  Range outputs;  // Within each strip's weight group.
+};
+
+// One chunk's tasks. Tiles vary fastest, so that a worker's consecutive tasks share weights and
+// image rows.
+class ForwardTasks {
+ public:
+  ForwardTasks(const ForwardPlan& plan, int64_t chunk_pixels);
+
+  int64_t tiles() const { return tiles_; }
+  int64_t count() const { return tiles_ * plan_.parts(); }
+  ForwardTask at(int64_t index) const;
+
+ private:
+  const ForwardPlan& plan_;
+  int64_t pixels_;
+  int64_t tiles_;
 };
 
 // A backward task is a part of the strips and a band of a chunk's pixels. It alone writes:

@@ -34,12 +34,22 @@ void split_channels(ForwardPlan& plan) {
 
 }  // namespace
 
-int64_t ForwardPlan::balanced_tile(int64_t chunk_pixels) const {
-  const int64_t parts = strip_parts() * output_parts();
-  const int64_t tasks = ceil_div(chunk_pixels, tile_pixels) * parts;
-  if (tasks >= int64_t{32} * workers) return tile_pixels;
-  const int64_t even = ceil_div(chunk_pixels, round_up(tasks, workers) / parts);
-  return smaller(round_up(even, kBlockRows), tile_pixels);
+ForwardTasks::ForwardTasks(const ForwardPlan& plan, int64_t chunk_pixels)
+    : plan_(plan), pixels_(chunk_pixels), tiles_(ceil_div(chunk_pixels, plan.tile_pixels)) {
+  // With few tasks, every worker should get as many.
+  if (count() >= int64_t{32} * plan.workers) return;
+  const int64_t most_tiles = larger(ceil_div(pixels_, kBlockRows), tiles_);
+  tiles_ = smaller(round_up(count(), plan.workers) / plan.parts(), most_tiles);
+}
+
+ForwardTask ForwardTasks::at(int64_t index) const {
+  const int64_t part = index / tiles_;
+  // Whole register blocks, where the largest tile is.
+  const int64_t unit = plan_.tile_pixels % kBlockRows == 0 ? kBlockRows : 1;
+  const Range units = even_part(ceil_div(pixels_, unit), tiles_, index % tiles_);
+  return {{units.begin * unit, smaller(units.end * unit, pixels_)},
+          sized_part(plan_.channels.strips(), plan_.part_strips, part / plan_.output_parts()),
+          sized_part(plan_.shape.group_outputs(), plan_.part_outputs, part % plan_.output_parts())};
 }
 
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {
@@ -64,10 +74,9 @@ ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {
 
 std::string describe(const ForwardPlan& plan) {
   const int64_t pixels = plan.staged.images * plan.shape.output_pixels();
-  return planning::describe(
-      plan, "forward",
-      concat(ceil_div(pixels, plan.balanced_tile(pixels)), " tiles x ",
-             plan.strip_parts() * plan.output_parts(), " parts of the channels"));
+  return planning::describe(plan, "forward",
+                            concat(ForwardTasks(plan, pixels).tiles(), " tiles x ", plan.parts(),
+                                   " parts of the channels"));
 }
 
 }  // namespace deformkit::cpu

@@ -22,6 +22,12 @@ constexpr Isa kWidestFirst[] = {Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPort
 // More threads than this gain nothing, and would only enlarge the scratch.
 constexpr int kMostThreads = 1024;
 
+#ifdef DEFORMKIT_SIMULATE_AVX512
+constexpr bool kSimulatesAvx512 = true;
+#else
+constexpr bool kSimulatesAvx512 = false;
+#endif
+
 std::string available_names() {
   std::string names;
   for (const Isa isa : kWidestFirst) {
@@ -61,7 +67,7 @@ int64_t detect_cache(int level) {
 }
 
 Machine detect_machine() {
-  Machine machine{.bf16_dot = detect_bf16_dot()};
+  Machine machine{.bf16_dot = kSimulatesAvx512 || detect_bf16_dot()};
   // Hypervisors report nonsense at times, and a large L2 is shared by several cores.
   if (const int64_t l1 = detect_cache(1); l1 > 0) {
     machine.l1_bytes = std::clamp(l1, 16 * kKiB, 128 * kKiB);
@@ -91,7 +97,7 @@ const char* isa_name(Isa isa) {
 bool isa_available(Isa isa) {
 #if defined(DEFORMKIT_X86_KERNELS)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (isa == Isa::kAvx2) return avx2;
+  if (isa == Isa::kAvx2 || (isa == Isa::kAvx512 && kSimulatesAvx512)) return avx2;
   if (isa == Isa::kAvx512) {
     return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");

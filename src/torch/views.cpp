@@ -1,7 +1,12 @@
 #include "torch/views.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <string>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "core/checks.h"
 
@@ -31,6 +36,19 @@ BasicView<Memory> view_of(const Tensor& tensor, Memory* data, DType dtype) {
   return view;
 }
 
+// Fresh memory faults once per page, and scattered samples miss the TLB. With large pages a layer
+// of many offset groups runs about a tenth faster. The system may ignore the hint.
+void prefer_large_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kPage = std::size_t{2} << 20;
+  const std::size_t bytes = static_cast<std::size_t>(tensor.numel()) * tensor.element_size();
+  if (bytes < 2 * kPage || !tensor.is_cpu()) return;
+  auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
+  const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(data)) % kPage;
+  madvise(data + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
+
 Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dtype) {
   int32_t device_type = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(model.get(), &device_type));
@@ -38,7 +56,9 @@ Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dt
   if (aoti_torch_empty_strided(layout.sizes.rank, layout.sizes.values.data(), layout.strides.data(),
                                dtype, device_type, model.get_device_index(),
                                &handle) == AOTI_TORCH_SUCCESS) {
-    return Tensor(handle);
+    Tensor tensor(handle);
+    prefer_large_pages(tensor);
+    return tensor;
   }
   // The shim drops the cause, but checked sizes leave only one.
   fail("deformkit", "out of memory on ", device_name(model),

@@ -5,7 +5,7 @@ target_include_directories(deformkit_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_
 
 find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
-add_executable(deformkit_cpu_tests conv_kernels_test.cpp)
+add_executable(deformkit_cpu_tests conv_kernels_test.cpp conv_plan_test.cpp)
 deformkit_target_defaults(deformkit_cpu_tests)
 target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
                                                   Threads::Threads)

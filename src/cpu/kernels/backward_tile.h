@@ -124,7 +124,8 @@ class BackwardTile {
     Real* weights = region<Real>(job_.workspace, plan_.regions.weights);
     Real* grad_weights = band_grad_weights<Real>(job_, task_.band);
     const auto operands = [&](int64_t paired_region) {
-      return MixerOperands<Real>{plan_, strip, pixels().size(), panel_, paired_tile(paired_region), lookahead_};
+      return MixerOperands<Real>{
+          plan_, strip, pixels().size(), panel_, paired_tile(paired_region), lookahead_};
     };
     const auto for_samples = operands(plan_.gradient_worker_regions.column_pairs);
     const auto for_weights = operands(plan_.gradient_worker_regions.row_pairs);
@@ -171,8 +172,7 @@ class BackwardTile {
   }
 
   void scatter(const Piece& piece, const TapSamples<Real>& samples, int64_t column) const {
-    Real* plane =
-        plane_of(plan_, planes(plan_.gradient_regions.planes), piece.column);
+    Real* plane = plane_of(plan_, planes(plan_.gradient_regions.planes), piece.column);
     const Matrix<Real> slices{grad_panel_ + column, panel_.row_stride};
     const auto spill = [&](int64_t tap, int64_t pixel) DEFORMKIT_NOINLINE {
       Spills<Real>(job_, task_.part, task_.band)

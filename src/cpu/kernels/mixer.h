@@ -93,8 +93,9 @@ struct DenseMixer : MixerOperands<Real> {
                         .result = sums,
                         .rows = pixels,
                         .steps = smaller(steps, span.depth.end - depth),
-                        .lanes = packed.lanes_from(output), .lookahead = lookahead,
- .upcoming = plan.streams_weights ? next.data : nullptr},
+                        .lanes = packed.lanes_from(output),
+                        .lookahead = lookahead,
+                        .upcoming = plan.streams_weights ? next.data : nullptr},
                        plan.bf16_dot);
       }
     }
@@ -120,8 +121,9 @@ struct DenseMixer : MixerOperands<Real> {
                         .result = sums,
                         .rows = pixels,
                         .steps = smaller(steps, packed.steps - output),
-                        .lanes = packed.lanes_from(depth), .lookahead = lookahead,
- .upcoming = plan.streams_weights ? block.at(steps, 0) : nullptr},
+                        .lanes = packed.lanes_from(depth),
+                        .lookahead = lookahead,
+                        .upcoming = plan.streams_weights ? block.at(steps, 0) : nullptr},
                        plan.bf16_dot);
       }
     }
@@ -139,7 +141,8 @@ struct DenseMixer : MixerOperands<Real> {
                       .result = sums,
                       .rows = span.depth.size(),
                       .steps = pixels,
-                      .lanes = packed.lanes_from(output), .lookahead = lookahead},
+                      .lanes = packed.lanes_from(output),
+                      .lookahead = lookahead},
                      plan.bf16_dot);
     }
   }

@@ -64,7 +64,7 @@ DEFORMKIT_INLINE Vec<T, Lanes> broadcast(T value) {
 // Stops the compiler from loading a value again for each of its uses.
 template <class V>
 DEFORMKIT_INLINE V keep_in_register(V vector) {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(DEFORMKIT_SIMULATE_AVX512)
   if constexpr (sizeof(V) >= 16) asm("" : "+v"(vector));
 #endif
   return vector;
