@@ -107,6 +107,7 @@ def check_all(clone: Path, pytest_arguments: list[str]) -> None:
         install(python, torch, wheel)
         run_main_job(python)
         install(python, torch, "--group", f"{clone}/pyproject.toml:test")
+        install(python, "--no-deps", "--group", f"{clone}/pyproject.toml:mmcv-lite")
         run(python, "-m", "pytest", "--quiet", clone / "tests/python", *pytest_arguments)
     shutil.copytree("dist", CHECKOUT / "dist", dirs_exist_ok=True)
     announce("Passed; the wheel and the sdist are in dist/")
@@ -116,7 +117,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="deformkit-dist-") as folder:
         os.chdir(folder)
         # Every build happens below the folder, where ccache can ignore its place.
-        os.environ.update(TMPDIR=folder, CCACHE_BASEDIR=folder, UV_NATIVE_TLS="1")
+        os.environ.update(TMPDIR=folder, CCACHE_BASEDIR=folder, UV_SYSTEM_CERTS="1")
         run("git", "clone", "--quiet", CHECKOUT, "clone")
         check_all(Path("clone").absolute(), sys.argv[1:])
 

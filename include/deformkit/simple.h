@@ -17,4 +17,18 @@ void conv_forward(const ConvInputs& inputs, const ConvOptions& options, const Vi
 void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
                    const ConstView& grad_output, const ConvGradients& gradients, int threads = 0);
 
+/// Deformable aggregation, on the same terms. `output` has `aggregate_output_sizes`.
+void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
+                       const View& output, int threads = 0);
+void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
+                        const ConstView& grad_output, const AggregateGradients& gradients,
+                        int threads = 0);
+
+/// Multi-scale deformable attention, on the same terms. `output` has `attention_output_sizes`.
+void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
+                       const View& output, int threads = 0);
+void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
+                        const ConstView& grad_output, const AttentionGradients& gradients,
+                        int threads = 0);
+
 }  // namespace deformkit::cpu

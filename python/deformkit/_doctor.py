@@ -5,12 +5,13 @@ device's kernels with the portable path. The exit status is 1 if there is a prob
 """
 
 import argparse
+import functools
 import importlib.metadata
 import os
 import platform
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ _REINSTALL = (
 )
 # Relative to a tensor's norm, and wide enough for TF32.
 _TOLERANCES = {torch.float32: 2e-3, torch.float64: 1e-10, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+# Makes a tensor of the given sizes.
+_Noise = Callable[..., Tensor]
 
 
 class _Finding(NamedTuple):
@@ -46,34 +50,59 @@ def _versions() -> Iterator[_Finding]:
     yield _Finding("Python", f"{platform.python_version()} on {platform.platform()}")
 
 
-def _output_and_gradients(rank: int, device: str, dtype: torch.dtype) -> list[Tensor]:
-    seeded = torch.Generator().manual_seed(rank)
+def _convolve(rank: int, noise: _Noise) -> Tensor:
     size, taps = ((70,), (9, 11), (4, 5, 6))[rank - 1], 3**rank
+    input, weight, bias = noise(2, 20, *size), noise(24, 20, *[3] * rank), noise(24)
+    offset, mask = noise(2, 2 * rank * taps, *size), noise(2, 2 * taps, *size)
+    convolve = getattr(deformkit, f"deform_conv{rank}d")
+    return convolve(input, offset, weight, bias, padding=1, mask=mask)
+
+
+def _aggregate(noise: _Noise) -> Tensor:
+    input, offset, mask = noise(2, 9, 11, 40), noise(2, 9, 11, 36), noise(2, 9, 11, 18)
+    return deformkit.deform_aggregate2d(input, offset, mask, 3, padding=1, groups=2)
+
+
+def _attend(noise: _Noise) -> Tensor:
+    value, locations, weights = (
+        noise(2, 114, 2, 20),
+        noise(2, 30, 2, 2, 4, 2),
+        noise(2, 30, 2, 2, 4),
+    )
+    return deformkit.multi_scale_deform_attn(value, [(9, 11), (3, 5)], locations, weights)
+
+
+_CALLS: dict[str, Callable[[_Noise], Tensor]] = {
+    **{f"deform_conv{rank}d": functools.partial(_convolve, rank) for rank in (1, 2, 3)},
+    "deform_aggregate2d": _aggregate,
+    "multi_scale_deform_attn": _attend,
+}
+
+
+def _output_and_gradients(operator: str, device: str, dtype: torch.dtype) -> list[Tensor]:
+    seeded = torch.Generator().manual_seed(0)
+    leaves = []
 
     def noise(*shape: int) -> Tensor:
         # Odd sixteenths are exact in every dtype, and no sample lands where the gradient jumps.
         values = (2 * torch.randint(-16, 16, shape, generator=seeded) + 1) / 16
-        return values.to(device, dtype).requires_grad_()
+        leaves.append(values.to(device, dtype).requires_grad_())
+        return leaves[-1]
 
-    input, weight, bias = noise(2, 20, *size), noise(24, 20, *[3] * rank), noise(24)
-    offset, mask = noise(2, 2 * rank * taps, *size), noise(2, 2 * taps, *size)
-    convolve = getattr(deformkit, f"deform_conv{rank}d")
-    output = convolve(input, offset, weight, bias, padding=1, mask=mask)
-    leaves = input, offset, weight, bias, mask
-    return [output, *torch.autograd.grad(output, leaves, noise(*output.shape))]
+    output = _CALLS[operator](noise)
+    return [output, *torch.autograd.grad(output, tuple(leaves), noise(*output.shape))]
 
 
 def _first_mismatch(device: str) -> str | None:
-    for rank in (1, 2, 3):
+    for operator in _CALLS:
         with force_portable():
-            expected = _output_and_gradients(rank, "cpu", torch.float64)
+            expected = _output_and_gradients(operator, "cpu", torch.float64)
         for dtype, tolerance in _TOLERANCES.items():
-            for got, wanted in zip(
-                _output_and_gradients(rank, device, dtype), expected, strict=True
-            ):
+            found = _output_and_gradients(operator, device, dtype)
+            for got, wanted in zip(found, expected, strict=True):
                 error = ((got.cpu().double() - wanted).norm() / wanted.norm()).item()
                 if not error <= tolerance:
-                    return f"deform_conv{rank}d in {dtype} is off by {error:.2g}, relative"
+                    return f"{operator} in {dtype} is off by {error:.2g}, relative"
     return None
 
 
@@ -96,7 +125,7 @@ def _self_test(device: str) -> _Finding:
         return _Finding(
             topic, mismatch, f"{report} Until then, do not trust this device's results."
         )
-    return _Finding(topic, "passed: 1D, 2D and 3D convolution, forward and backward, in 4 dtypes")
+    return _Finding(topic, "passed: every operator, forward and backward, in 4 dtypes")
 
 
 def _cpu() -> Iterator[_Finding]:

@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "core/conv_shape.h"
+#include "core/gather_call.h"
 #include "cpu/thread_team.h"
 
 namespace deformkit::cpu {
@@ -55,6 +56,38 @@ void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
   Resources own(conv_name(shape.rank), threads);
   const std::size_t bytes = conv_backward_workspace(inputs, options, gradients, own.context());
   conv_backward(inputs, options, grad_output, gradients, own.allocate(bytes), own.context());
+}
+
+void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
+                       const View& output, int threads) {
+  Resources own(GatherCall(inputs, options).bind_output(output).names().op, threads);
+  const std::size_t bytes = aggregate_forward_workspace(inputs, options, own.context());
+  aggregate_forward(inputs, options, output, own.allocate(bytes), own.context());
+}
+
+void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
+                        const ConstView& grad_output, const AggregateGradients& gradients,
+                        int threads) {
+  GatherCall call(inputs, options);
+  Resources own(call.want(in_order(gradients)).bind_grad_output(grad_output).names().op, threads);
+  const std::size_t bytes = aggregate_backward_workspace(inputs, options, gradients, own.context());
+  aggregate_backward(inputs, options, grad_output, gradients, own.allocate(bytes), own.context());
+}
+
+void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
+                       const View& output, int threads) {
+  Resources own(GatherCall(inputs, options).bind_output(output).names().op, threads);
+  const std::size_t bytes = attention_forward_workspace(inputs, options, own.context());
+  attention_forward(inputs, options, output, own.allocate(bytes), own.context());
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
+                        const ConstView& grad_output, const AttentionGradients& gradients,
+                        int threads) {
+  GatherCall call(inputs, options);
+  Resources own(call.want(in_order(gradients)).bind_grad_output(grad_output).names().op, threads);
+  const std::size_t bytes = attention_backward_workspace(inputs, options, gradients, own.context());
+  attention_backward(inputs, options, grad_output, gradients, own.allocate(bytes), own.context());
 }
 
 }  // namespace deformkit::cpu

@@ -22,6 +22,16 @@ deformkit_target_defaults(deformkit_example)
 target_link_libraries(deformkit_example PRIVATE deformkit)
 add_test(NAME example COMMAND deformkit_example)
 
+add_subdirectory(fuzz)
+
+# Instrumenting a set of kernels takes minutes, which is wasted on a CPU that cannot run it.
+if(DEFORMKIT_SANITIZE AND TARGET deformkit_kernels_avx512 AND EXISTS /proc/cpuinfo)
+  file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512f LIMIT_COUNT 1)
+  if(NOT has_avx512)
+    target_compile_options(deformkit_kernels_avx512 PRIVATE -fno-sanitize=all)
+  endif()
+endif()
+
 if(NOT DEFORMKIT_SANITIZE)
   get_property(kernel_sets GLOBAL PROPERTY DEFORMKIT_KERNEL_SETS)
   foreach(name IN LISTS kernel_sets)

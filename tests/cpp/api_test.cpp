@@ -225,6 +225,54 @@ TEST(SimpleCalls, GiveTheBitsOfTheWorkspaceCallsEvenFromConcurrentThreads) {
   }
 }
 
+// One sample, a quarter of the way from the first of two pixels to the second, with weight 2.
+struct OneSample {
+  std::array<float, 2> pixels = {4, 8};
+  float weight = 2;
+  float one = 1;
+  float output = 0;
+  std::array<float, 2> grad_pixels = {};
+};
+
+template <class Element>
+auto floats(Element* data, const Sizes& sizes) {
+  return contiguous_view(data, DType::kFloat32, sizes);
+}
+
+TEST(SimpleCalls, Aggregate) {
+  OneSample sample;
+  const std::array<float, 2> offset = {0.25, 0};
+  const Sizes single{4, {1, 1, 1, 1}};
+  const AggregateInputs inputs{floats(sample.pixels.data(), {4, {1, 1, 2, 1}}),
+                               floats(offset.data(), {4, {1, 1, 1, 2}}),
+                               floats(&sample.weight, single)};
+  const AggregateOptions options{.kernel_size = {1, 1}, .stride = {2, 2}};
+  cpu::aggregate_forward(inputs, options, floats(&sample.output, single));
+  cpu::aggregate_backward(inputs, options, floats(&sample.one, single),
+                          {floats(sample.grad_pixels.data(), inputs.input.sizes)});
+  EXPECT_EQ(sample.output, 10);
+  EXPECT_EQ(sample.grad_pixels, (std::array{1.5F, 0.5F}));
+  expect_error("deform_aggregate2d: output has shape ()",
+               [&] { cpu::aggregate_forward(inputs, options, {}); });
+}
+
+TEST(SimpleCalls, Attend) {
+  OneSample sample;
+  const std::array<float, 2> location = {0.375, 0.5};
+  const Sizes single{3, {1, 1, 1}};
+  const AttentionInputs inputs{floats(sample.pixels.data(), {4, {1, 2, 1, 1}}),
+                               floats(location.data(), {6, {1, 1, 1, 1, 1, 2}}),
+                               floats(&sample.weight, {5, {1, 1, 1, 1, 1}})};
+  const AttentionOptions options{.spatial_shapes = {1, 2}};
+  cpu::attention_forward(inputs, options, floats(&sample.output, single));
+  cpu::attention_backward(inputs, options, floats(&sample.one, single),
+                          {floats(sample.grad_pixels.data(), inputs.value.sizes)});
+  EXPECT_EQ(sample.output, 10);
+  EXPECT_EQ(sample.grad_pixels, (std::array{1.5F, 0.5F}));
+  expect_error("spatial_shapes",
+               [&] { cpu::attention_forward(inputs, {}, floats(&sample.output, single)); });
+}
+
 TEST(ThreadTeam, RunsEachJobOnceAndAllAtTheSameTime) {
   cpu::ThreadTeam team;
   for (const int jobs : {3, 1, 5, 2, 5}) {
