@@ -125,7 +125,8 @@ struct ChannelBlock {
 // Cuts the channels into powers of two, of up to four vectors, and calls `use(block, channel)`.
 template <class Real, class Use>
 DEFORMKIT_INLINE void for_channel_blocks(int64_t channels, Use&& use) {
-  for (int64_t channel = 0; channel < channels;) {
+  int64_t channel = 0;
+  while (channel < channels) {
     with_width<4 * kLanes<Real>>(channels - channel, [&](auto width) {
       use(ChannelBlock<Real, width()>(), channel);
       channel += width();
