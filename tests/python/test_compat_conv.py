@@ -5,6 +5,7 @@ import math
 import pickle
 import warnings
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -256,3 +257,20 @@ def test_a_layer_with_oversized_offsets_compiles_whole():
     with pytest.warns(UserWarning, match="flat memory"):
         found = compiled(*arguments)
     torch.testing.assert_close(found, layer(*arguments))
+    arguments = [torch.randn(4, channels, 12, 14) for channels in (2, 18, 9)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(*arguments), layer(*arguments))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(compiled(*arguments), layer(*arguments))
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.large)])
+def test_packs_export_to_onnx(dynamo, tmp_path):
+    model = randomise(nn.Sequential(PACKS[0](4, 4, 3, 1, 1), PACKS[1](4, 4, 3, 2, 1))).eval()
+    path, names = str(tmp_path / "model.onnx"), {0: "batch", 2: "height", 3: "width"}
+    axes = {"dynamic_shapes": (names,)} if dynamo else {"dynamic_axes": {"x": names}}
+    example = (torch.randn(2, 4, 9, 11),)
+    torch.onnx.export(model, example, path, input_names=["x"], dynamo=dynamo, **axes)
+    x = torch.randn(3, 4, 6, 16)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x))

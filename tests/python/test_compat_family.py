@@ -210,7 +210,9 @@ def test_attention_layer(coordinates):
         return layer(query, value=value, reference_points=references, **LEVELS)
 
     tensors = (draw(5, 2, 6), draw(14, 2, 6))
-    assert_same(results(call, *tensors), results(definition, *tensors))
+    expected = results(definition, *tensors)
+    assert_same(results(call, *tensors), expected)
+    assert_same(results(torch.compile(call, fullgraph=True, backend="eager"), *tensors), expected)
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")

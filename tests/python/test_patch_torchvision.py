@@ -25,8 +25,9 @@ class Block(nn.Module):
         self.conv = layer_type(4, 6, 3, (1, 2), 1, groups=2, bias=modulated)
 
     def forward(self, x):
-        maps = self.predictor(x)
-        return self.conv(x, maps[:, :36], maps[:, 36:].sigmoid() if self.modulated else None)
+        first, second, mask = self.predictor(x).chunk(3, 1)
+        offset = torch.cat([first, second], 1)
+        return self.conv(x, offset, mask.sigmoid() if self.modulated else None)
 
 
 @pytest.fixture

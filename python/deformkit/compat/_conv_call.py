@@ -6,7 +6,6 @@ from torch import Tensor
 from deformkit._arguments import PerAxis, conv_options
 from deformkit._checks import fail, shape_text
 from deformkit._conv import call_conv2d
-from deformkit._conv_shape import Geometry
 from deformkit.compat._legacy_view import fit_oversized, plain_sizes
 from deformkit.compat._precision import call_without_autocast, cast_like
 
@@ -43,6 +42,14 @@ def _are_images(*tensors: object) -> bool:
     return all(isinstance(tensor, Tensor) and tensor.dim() == 4 for tensor in tensors)
 
 
+def _output_size(
+    input: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
+) -> list[int]:
+    """`Geometry.output`, which torch.compile cannot trace in PyTorch 2.10."""
+    spans = [dilation[axis] * (weight.shape[2 + axis] - 1) + 1 for axis in (0, 1)]
+    return [(input.shape[2 + a] + 2 * padding[a] - spans[a]) // stride[a] + 1 for a in (0, 1)]
+
+
 def _call_eagerly(
     op: str,
     tensors: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
@@ -55,9 +62,9 @@ def _call_eagerly(
     if _are_images(input, offset, weight):
         _check_groups(op, input, offset, weight, groups, offset_groups)
         if _are_images(mask) and min(options[0]) > 0:
-            geometry = Geometry(input.shape[2:], weight.shape[2:], *options)
-            offset = fit_oversized(op, "offset", offset, geometry)
-            mask = fit_oversized(op, "mask", mask, geometry)
+            size = _output_size(input, weight, *options)
+            offset = fit_oversized(op, "offset", offset, size)
+            mask = fit_oversized(op, "mask", mask, size)
     return call_without_autocast(call_conv2d, input, offset, weight, bias, mask, *options, False)
 
 
@@ -91,4 +98,6 @@ def convolve(
 def split_prediction(maps: Tensor) -> tuple[Tensor, Tensor]:
     """The offset and the mask in a modulated layer's prediction."""
     channels = maps.shape[1] // 3 * 2
+    if not torch.jit.is_scripting():
+        (channels,) = plain_sizes([channels])
     return maps[:, :channels], maps[:, channels:].sigmoid()

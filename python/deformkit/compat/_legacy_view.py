@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deformkit._arguments import PerAxis, per_axis
 from deformkit._checks import check_rank, check_tensor, fail, surely
-from deformkit._conv_shape import Geometry, extent_text
+from deformkit._conv_shape import extent_text
 
 _has_warned = False
 
@@ -75,9 +75,8 @@ def plain_sizes(sizes: Sequence[int]) -> list[int]:
     return [index(size) for size in sizes] if torch.jit.is_tracing() else list(sizes)
 
 
-def fit_oversized(op: str, name: str, tensor: Tensor, geometry: Geometry) -> Tensor:
+def fit_oversized(op: str, name: str, tensor: Tensor, size: Sequence[int]) -> Tensor:
     """Applies the flat reading where it is needed. Bad sizes are left for the operator."""
-    size = geometry.output
     height, width, out_height, out_width = plain_sizes([*tensor.shape[2:], *size])
     if height == out_height and width == out_width:
         return tensor

@@ -65,6 +65,12 @@ def _backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 def _traced_node(graph: Any, *arguments: Any) -> Any:
     """The DeformConv node, for the TorchScript-based ONNX exporter."""
     input, weight, offset, mask, bias = arguments[:5]
+    # The exporter loses count of the channels after torch.chunk, but the trace saw them.
+    for value, traced in zip(arguments[:3], graph.original_node.inputs(), strict=False):
+        sizes = symbolic_helper._get_tensor_sizes(value) or [None] * 4
+        if sizes[1] is None:
+            sizes[1] = symbolic_helper._get_tensor_dim_size(traced, 1)
+            value.setType(traced.type().with_sizes(sizes))
     numbers = [symbolic_helper._parse_arg(number, "i") for number in arguments[5:11]]
     if not symbolic_helper._parse_arg(arguments[-1], "b"):
         mask = symbolic_helper._optional_input_placeholder_tensor(graph)
