@@ -21,11 +21,13 @@ deformkit_target_defaults(deformkit_cuda_kernels)
 set_target_properties(deformkit_cuda_kernels PROPERTIES
   CUDA_ARCHITECTURES "${deformkit_cuda_architectures}"
   CUDA_RUNTIME_LIBRARY None
-  CUDA_VISIBILITY_PRESET hidden)
+  CUDA_VISIBILITY_PRESET hidden
+  OPTIMIZE_DEPENDENCIES ON)
 find_package(CUDAToolkit REQUIRED)
 target_link_libraries(deformkit_cuda_kernels PUBLIC deformkit PRIVATE CUDA::cudart_static)
 
-set(flags -Wno-deprecated-gpu-targets)
+# 177 reports the members of a kernel that an old architecture compiles to a trap as unused.
+set(flags -Wno-deprecated-gpu-targets --diag-suppress=177)
 target_compile_features(deformkit_cuda_kernels PRIVATE cuda_std_20)
 if(DEFORMKIT_WERROR)
   list(APPEND flags --Werror=all-warnings)
@@ -44,7 +46,5 @@ if(DEFORMKIT_BUILD_TORCH)
   target_compile_definitions(deformkit_cuda PRIVATE USE_CUDA)
   target_link_libraries(deformkit_cuda PRIVATE deformkit_cuda_kernels deformkit_binding
                                                ${deformkit_torch_cuda})
-  # This copy of the CUDA runtime must neither replace PyTorch's nor be replaced by it.
-  target_link_options(deformkit_cuda PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS deformkit_cuda LIBRARY DESTINATION deformkit)
 endif()

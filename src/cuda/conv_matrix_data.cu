@@ -31,9 +31,13 @@ struct MatrixDataGradient {
   int64_t group_vectors;
   int64_t output_vectors;  // Of one group.
 
-  struct Tile {
+  struct Place {
     int64_t first_pixel;
     int64_t tap;
+  };
+
+  struct Tile {
+    const Place& place;
     SampleTable<Real> table;
     int64_t first_offset_group;  // In the table.
   };
@@ -48,7 +52,7 @@ struct MatrixDataGradient {
   DEFORMKIT_DEVICE void run(int64_t block) const {
     if constexpr (Math::kAvailable) {
       const Division by_taps = taps.divide(block);
-      Tile tile{by_taps.quotient * kTileRows, by_taps.remainder,
+      Tile tile{share(Place{by_taps.quotient * kTileRows, by_taps.remainder}, tiles),
                 SampleTable<Real>(tiles.table_start, kTableSlots), -kTableSlots};
       const ResultTile<Real> result(false, tiles.columns);
       const int chunk = tiles.columns / kSize;
@@ -79,10 +83,10 @@ struct MatrixDataGradient {
       const int64_t stride = groups * output_vectors;
       copy_tile<kStepVectors>(
           Product::left(stage), kTileRows,
-          {pass.grad_output.as<Vector>() + tile.first_pixel * stride + group * output_vectors +
-               vector,
-           stride, pass.sampler.pixels - tile.first_pixel, output_vectors - vector});
-      const int64_t row = (tile.tap * groups * group_vectors + first_vector) * kSize;
+          {pass.grad_output.as<Vector>() + tile.place.first_pixel * stride +
+               group * output_vectors + vector,
+           stride, pass.sampler.pixels - tile.place.first_pixel, output_vectors - vector});
+      const int64_t row = (tile.place.tap * groups * group_vectors + first_vector) * kSize;
       copy_tile<kStepVectors>(Product::right(stage), (columns + kStrip - 1) / kStrip * kStrip,
                               {pass.weight.as<Vector>() + row * output_vectors + vector,
                                output_vectors, columns, output_vectors - vector});
@@ -100,10 +104,10 @@ struct MatrixDataGradient {
       sync_block();
       // The sums have the packed input's strides, and are described even if they are not wanted.
       tile.table.fill(
-          pass.sampler, to.sums, tile.first_pixel, kTileRowBits,
+          pass.sampler, to.sums, tile.place.first_pixel, kTileRowBits,
           static_cast<int>(smaller(kTableSlots, offset_groups - tile.first_offset_group)),
           [&](int slot) {
-            return Slot{tile.tap, tile.first_offset_group + slot};
+            return Slot{tile.place.tap, tile.first_offset_group + slot};
           });
     }
     if (to.needs_pixels()) {
@@ -126,11 +130,11 @@ struct MatrixDataGradient {
                                       const ResultTile<Real>& result, Gradient& carried) const {
     const int member = thread_index() % kStepVectors;
     const bool active = member < step.vectors;
-    const Division place = offset_group_vectors.divide(step.first_vector + member);
+    const Division in_group = offset_group_vectors.divide(step.first_vector + member);
     Gradient gradient{};
     if (active) {
       const Footprint<Real> footprint =
-          tile.table.at(pixel, static_cast<int>(place.quotient - tile.first_offset_group));
+          tile.table.at(pixel, static_cast<int>(in_group.quotient - tile.first_offset_group));
       Real factors[kSize];
       DEFORMKIT_UNROLL
       for (int i = 0; i < kSize; i += kVectorSize<Real>) {
@@ -148,7 +152,7 @@ struct MatrixDataGradient {
       gradient = footprint.gradient(dots);
     }
     if (offset_group_vectors.value() > 1) {
-      const auto earlier = static_cast<int>(smaller(place.remainder, kStepVectors));
+      const auto earlier = static_cast<int>(smaller(in_group.remainder, kStepVectors));
       sum_runs(gradient.mask, carried.mask, earlier, step.vectors);
       DEFORMKIT_UNROLL
       for (int axis = 0; axis < kAxes; ++axis) {
@@ -156,10 +160,10 @@ struct MatrixDataGradient {
         sum_runs(gradient.offset[axis], carried.offset[axis], earlier, step.vectors);
       }
     }
-    if (active && place.remainder == offset_group_vectors.value() - 1 &&
-        tile.first_pixel + pixel < pass.sampler.pixels) {
-      pass.sampler.store(gradient, pass.sampler.output.position(tile.first_pixel + pixel), tile.tap,
-                         place.quotient, to.offset, to.mask);
+    if (active && in_group.remainder == offset_group_vectors.value() - 1 &&
+        tile.place.first_pixel + pixel < pass.sampler.pixels) {
+      pass.sampler.store(gradient, pass.sampler.output.position(tile.place.first_pixel + pixel),
+                         tile.place.tap, in_group.quotient, to.offset, to.mask);
     }
   }
 

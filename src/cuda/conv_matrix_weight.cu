@@ -30,21 +30,21 @@ struct MatrixWeightGradient {
   Real* sums;
 
   struct Tile {
-    int64_t part;
     int64_t group;
     int64_t first_vector;
-    int64_t first_output;  // In the group.
+    int64_t first_slot;
+    int64_t first_pixel;
+    int64_t pixels;
+    int64_t first_filter;  // Counted across parts.
+    const Vector* grad_output;
     int columns;
+    int slots;
+    int pixel_bits;  // The table holds 2^this pixels.
   };
 
   DEFORMKIT_DEVICE void run(int64_t block) const {
     if constexpr (Math::kAvailable) {
-      const Division by_rows = row_tiles.divide(block);
-      const Division by_outputs = output_tiles.divide(by_rows.quotient);
-      const Division by_groups = groups.divide(by_outputs.quotient);
-      const int64_t skipped = by_outputs.remainder * tiles.columns;
-      const Tile tile{by_groups.quotient, by_groups.remainder, by_rows.remainder * kVectors,
-                      skipped, static_cast<int>(smaller(tiles.columns, group_outputs - skipped))};
+      const Tile& tile = share(find_tile(block), tiles);
       const ResultTile<Real> result(true, tiles.columns);
       multiply(tile, result);
       add_to_sums(tile, result);
@@ -53,41 +53,58 @@ struct MatrixWeightGradient {
     }
   }
 
-  DEFORMKIT_DEVICE void multiply(const Tile& tile, const ResultTile<Real>& result) const {
-    const int64_t first_pixel = tile.part * part_pixels;
-    const int64_t pixels = smaller(part_pixels, pass.sampler.pixels - first_pixel);
-    const int64_t first_slot = layout.slot_of(tile.first_vector);
-    const int slots =
-        static_cast<int>(layout.slot_of(tile.first_vector + kVectors - 1) - first_slot) + 1;
-    // The fewer slots the tile has, the more steps one filling of the table serves.
-    int pixel_bits = 8;
-    while (slots << pixel_bits > kTableEntries) --pixel_bits;
-    static_assert(kThreads == 1 << 8 && kVectors * kStepPixels <= kTableEntries);
+  DEFORMKIT_DEVICE int64_t pixel_vectors() const {
+    return pass.grad_output.spatial[kAxes - 1] / kSize;
+  }
 
-    const SampleTable<Real> table(tiles.table_start, slots);
+  DEFORMKIT_DEVICE Tile find_tile(int64_t block) const {
+    const Division by_rows = row_tiles.divide(block);
+    const Division by_outputs = output_tiles.divide(by_rows.quotient);
+    const Division by_groups = groups.divide(by_outputs.quotient);
+    const int64_t first_output = by_outputs.remainder * tiles.columns;
+    Tile tile;
+    tile.group = by_groups.remainder;
+    tile.first_vector = by_rows.remainder * kVectors;
+    tile.first_slot = layout.slot_of(tile.first_vector);
+    tile.first_pixel = by_groups.quotient * part_pixels;
+    tile.pixels = smaller(part_pixels, pass.sampler.pixels - tile.first_pixel);
+    tile.first_filter = by_outputs.quotient * group_outputs + first_output;
+    tile.grad_output = pass.grad_output.as<Vector>() + tile.first_pixel * pixel_vectors() +
+                       (tile.group * padded_group_outputs + first_output) / kSize;
+    tile.columns = static_cast<int>(smaller(tiles.columns, group_outputs - first_output));
+    tile.slots =
+        static_cast<int>(layout.slot_of(tile.first_vector + kVectors - 1) - tile.first_slot) + 1;
+    // The fewer slots the tile has, the more steps one filling of the table serves.
+    tile.pixel_bits = 8;
+    while (tile.slots << tile.pixel_bits > kTableEntries) --tile.pixel_bits;
+    static_assert(kThreads == 1 << 8 && kVectors * kStepPixels <= kTableEntries);
+    return tile;
+  }
+
+  DEFORMKIT_DEVICE void multiply(const Tile& tile, const ResultTile<Real>& result) const {
+    const SampleTable<Real> table(tiles.table_start, tile.slots);
     PanelLoader<T, kVectors> loader(pass, table);
     const int64_t vector = tile.first_vector + loader.own_vector();
     const int own_slot =
-        vector < layout.vectors ? static_cast<int>(layout.slot_of(vector) - first_slot) : -1;
+        vector < layout.vectors ? static_cast<int>(layout.slot_of(vector) - tile.first_slot) : -1;
     const int64_t source = layout.source(tile.group, vector);
     const auto copy = [&](int64_t step, int stage) {
-      const int64_t stride = pass.grad_output.spatial[kAxes - 1] / kSize;
-      const int64_t column = (tile.group * padded_group_outputs + tile.first_output) / kSize;
-      copy_tile<Product::kRightVectors>(
-          Product::right(stage), kStepPixels,
-          {pass.grad_output.as<Vector>() + (first_pixel + step * kStepPixels) * stride + column,
-           stride, pixels - step * kStepPixels, (tile.columns + kSize - 1) / kSize});
+      const int64_t done = step * kStepPixels;
+      copy_tile<Product::kRightVectors>(Product::right(stage), kStepPixels,
+                                        {tile.grad_output + done * pixel_vectors(), pixel_vectors(),
+                                         tile.pixels - done, (tile.columns + kSize - 1) / kSize});
     };
     const auto fetch = [&](int64_t step) {
-      const auto in_table = static_cast<int>(step * kStepPixels & ((1 << pixel_bits) - 1));
+      const int64_t done = step * kStepPixels;
+      const auto in_table = static_cast<int>(done & ((1 << tile.pixel_bits) - 1));
       if (in_table == 0) {
-        table.fill(pass.sampler, pass.input, first_pixel + step * kStepPixels, pixel_bits, slots,
-                   [&](int slot) { return layout.name(tile.group, first_slot + slot); });
+        table.fill(pass.sampler, pass.input, tile.first_pixel + done, tile.pixel_bits, tile.slots,
+                   [&](int slot) { return layout.name(tile.group, tile.first_slot + slot); });
       }
       loader.fetch(in_table, own_slot, source);
     };
-    multiply_tiles<Product>(tile.columns, tiles.stages, ceil_div(pixels, kStepPixels), result, copy,
-                            fetch, [&](int stage) { loader.put(Product::left(stage)); });
+    multiply_tiles<Product>(tile.columns, tiles.stages, ceil_div(tile.pixels, kStepPixels), result,
+                            copy, fetch, [&](int stage) { loader.put(Product::left(stage)); });
   }
 
   DEFORMKIT_DEVICE void add_to_sums(const Tile& tile, const ResultTile<Real>& result) const {
@@ -95,11 +112,11 @@ struct MatrixWeightGradient {
     const int64_t filter_size = layout.vectors * kSize;
     const int64_t place = tile.first_vector * kSize + row;
     if (place >= filter_size) return;
-    const int64_t first_filter =
-        (tile.part * groups.value() + tile.group) * group_outputs + tile.first_output;
-    for (int column = thread_index() / kTileRows; column < tile.columns;
+    Real* first = sums + tile.first_filter * filter_size + place;
+    const int columns = tile.columns;
+    for (int column = thread_index() / kTileRows; column < columns;
          column += kThreads / kTileRows) {
-      sums[(first_filter + column) * filter_size + place] += result(row, column);
+      first[column * filter_size] += result(row, column);
     }
   }
 };

@@ -39,7 +39,8 @@ TilePlan lay_out(DType operand, int columns, int stages, bool table_kept) {
   const int result = table_kept ? kTileRows * (columns * real + kVectorBytes)
                                 : columns * (kTileRows * real + kVectorBytes);
   const int table_start = std::max(stages * stage_bytes(element), table_kept ? result : 0);
-  return {columns, stages, table_start, std::max(table_start + table_bytes(element), result)};
+  const int end = std::max(table_start + table_bytes(element), result);
+  return {columns, stages, table_start, end + kTileFactsBytes};
 }
 
 // The widest tile that fits. A second stage must not cost a multiprocessor its second block.

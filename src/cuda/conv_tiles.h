@@ -43,6 +43,10 @@ DEFORMKIT_INLINE constexpr int table_bytes(int element_bytes) {
   return kTableEntries * (element_bytes == 8 ? 48 : 32);
 }
 
+// The end of shared memory holds what a block knows of its tile, which would otherwise take up
+// the same registers in every thread.
+inline constexpr int kTileFactsBytes = 128;
+
 // ---- The direct kernels
 
 // A thread takes whole groups, of up to this many inputs and this many outputs in all.

@@ -207,6 +207,16 @@ void with_math(const ConvPlan& plan, Visit visit) {
   visit(Math<float, false>{});
 }
 
+// Keeps `facts`, which all threads agree on, in shared memory. Ends in a barrier.
+template <class Facts>
+DEFORMKIT_DEVICE const Facts& share(const Facts& facts, const TilePlan& tiles) {
+  static_assert(sizeof(Facts) <= kTileFactsBytes);
+  auto* shared = reinterpret_cast<Facts*>(shared_memory() + tiles.shared_bytes - kTileFactsBytes);
+  if (thread_index() == 0) *shared = facts;
+  sync_block();
+  return *shared;
+}
+
 // The part of a matrix in global memory that starts at a tile's corner.
 struct MatrixCorner {
   const Vector* data;
