@@ -156,6 +156,27 @@ test-old-cpus: install-for-tests ## Run them on emulated x86 CPUs without AVX-51
 	$(call test_on_x86,Haswell,avx2,--gtest_filter='-*/portable')
 	$(call test_on_x86,qemu64,portable)
 
+# $(call check_cuda_build,FOLDER,TORCH_CUDA_ARCH_LIST,CMAKE_OPTION...)
+define check_cuda_build
+cmake -S . -B $(1) --log-level=WARNING -DDEFORMKIT_CUDA=ON -DDEFORMKIT_WERROR=ON \
+  -DTORCH_CUDA_ARCH_LIST="$(2)" $(3)
+cmake --build $(1) --target deformkit_cuda_kernels
+$(BIN)/python tools/check_ptxas.py $(1)
+endef
+
+.PHONY: test-cuda-archs
+test-cuda-archs: $(call packages,cmake) ## Build the CUDA kernels for every GPU that nvcc knows
+	$(call check_cuda_build,build/cuda-archs,All)
+
+CUDA12 := $(abspath build/cuda12-toolkit)
+$(CUDA12)/bin/nvcc:
+	micromamba create --quiet --yes --prefix $(CUDA12) --override-channels --channel conda-forge \
+	  cuda-nvcc-impl=12.9 cuda-cudart-static=12.9
+
+.PHONY: test-cuda-old
+test-cuda-old: $(call packages,cmake) $(CUDA12)/bin/nvcc ## Build them for old GPUs (needs micromamba)
+	$(call check_cuda_build,build/cuda-old,5.2 6.1 7.0+PTX,-DCMAKE_CUDA_COMPILER=$(CUDA12)/bin/nvcc)
+
 .PHONY: lint
 lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
 
@@ -181,7 +202,7 @@ format: $(call packages,lint) ## Format every source file
 	@clang-format -i $(CPP_SOURCES)
 
 .PHONY: check-all
-check-all: lint test test-large test-mmcv test-sanitize test-tsan test-clang test-arm test-old-cpus ## Run the linters and all the tests above
+check-all: lint test test-large test-mmcv test-sanitize test-tsan test-clang test-arm test-old-cpus test-cuda-archs test-cuda-old ## Run the linters and all the tests above
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

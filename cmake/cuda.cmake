@@ -3,38 +3,7 @@
 set(DEFORMKIT_CUDA "" CACHE STRING
     "Build the CUDA kernels: AUTO, ON or OFF. If empty, the environment's DEFORMKIT_CUDA, or AUTO")
 
-# Turns a list such as "8.0 9.0+PTX" into CMake's form, without what this nvcc cannot compile.
-function(deformkit_read_arch_list text result)
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE supported)
-  foreach(pair Maxwell=5.0,5.2 Pascal=6.0,6.1 Volta=7.0 Turing=7.5 Ampere=8.0,8.6 Ada=8.9
-               Hopper=9.0 Blackwell=10.0,12.0)
-    string(REPLACE "=" ";" pair ${pair})
-    list(GET pair 0 name)
-    list(GET pair 1 numbers)
-    string(REGEX REPLACE "${name}(\\+PTX)?" "${numbers}+PTX" text "${text}")
-  endforeach()
-  string(REGEX MATCHALL "[^ ,;]+" entries "${text}")
-  set(architectures "")
-  foreach(entry IN LISTS entries)
-    # The kernels use no instruction that a suffix, as in 9.0a, would unlock.
-    if(NOT entry MATCHES "^([0-9]+)\\.([0-9])[af]?(\\+PTX)?$")
-      message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST must list compute capabilities, as in "
-                          "\"8.0 9.0+PTX\", but has \"${entry}\".")
-    endif()
-    set(number ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
-    set(with_ptx "${CMAKE_MATCH_3}")
-    if(NOT supported MATCHES "compute_${number}(\n|$)")
-      message(WARNING "${CMAKE_CUDA_COMPILER} cannot compile for ${entry}, which is left out.")
-      continue()
-    endif()
-    list(APPEND architectures ${number}-real)
-    if(with_ptx)
-      list(APPEND architectures ${number}-virtual)
-    endif()
-  endforeach()
-  list(REMOVE_DUPLICATES architectures)
-  set(${result} "${architectures}" PARENT_SCOPE)
-endfunction()
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
 
 # Sets `obstacle` to the reason why the kernels cannot be built, or leaves it empty.
 function(deformkit_find_cuda obstacle)
@@ -66,8 +35,8 @@ function(deformkit_find_cuda obstacle)
     return()
   endif()
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
-  if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.1)
-    set(${obstacle} "${CMAKE_CUDA_COMPILER} is not nvcc 12.1 or later" PARENT_SCOPE)
+  if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.2)
+    set(${obstacle} "${CMAKE_CUDA_COMPILER} is not nvcc 12.2 or later" PARENT_SCOPE)
     return()
   endif()
 

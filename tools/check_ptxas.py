@@ -50,8 +50,8 @@ def read_kernels(log: str) -> list[Kernel]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("objects", nargs="+", help="object files, with OBJECT.ptxas beside each")
-    logs = [Path(f"{path}.ptxas") for path in parser.parse_args().objects if ".cu." in path]
+    parser.add_argument("build", type=Path, help="a CMake build folder with the CUDA kernels")
+    logs = sorted((parser.parse_args().build / "src" / "cuda").rglob("*.ptxas"))
     kernels = [kernel for log in logs for kernel in read_kernels(log.read_text())]
     if not kernels:
         parser.error("ptxas reported no kernel")

@@ -2,8 +2,21 @@ if(deformkit_has_cuda AND UNIX)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   add_test(NAME cuda_ptxas
            COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/check_ptxas.py
-                   "$<TARGET_OBJECTS:deformkit_cuda_kernels>" COMMAND_EXPAND_LISTS)
+                   ${PROJECT_BINARY_DIR})
 endif()
+
+if(NOT CMAKE_CROSSCOMPILING AND NOT DEFORMKIT_SANITIZE)
+  add_test(NAME cuda_build_options
+           COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER}
+                   -DWORK=${CMAKE_CURRENT_BINARY_DIR}/options
+                   -DNVCC=$<$<BOOL:${deformkit_has_cuda}>:${CMAKE_CUDA_COMPILER}>
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_build_options.cmake)
+endif()
+
+add_executable(deformkit_cuda_plan print_plan.cpp ${PROJECT_SOURCE_DIR}/src/cuda/conv_plan.cpp)
+deformkit_target_defaults(deformkit_cuda_plan)
+target_include_directories(deformkit_cuda_plan PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(deformkit_cuda_plan PRIVATE deformkit)
 
 # The emulator always runs under AddressSanitizer, which some other sanitizers exclude.
 if(DEFORMKIT_SANITIZE AND NOT DEFORMKIT_SANITIZE MATCHES address)
