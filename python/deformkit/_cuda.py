@@ -93,6 +93,13 @@ class CudaKernels:
                 return self._operator.portable_backward(*arguments)
         return _launch(self._native_backward, arguments, setting[2])
 
+    def explain(self, *arguments: Any) -> str:
+        """For checked arguments, if the CUDA library defines `_{name}_explain_cuda`."""
+        name, device, flags = self._operator.name, arguments[0].device, switches()
+        if cause := obstacle(device) or self._mismatches.get((device, arguments[0].dtype, flags)):
+            return f"{name} takes the portable path on {device}, because {cause}."
+        return str(native_op(f"_{name}_explain_cuda")(*arguments, *flags))
+
     def _may_run(self, device: torch.device, dtype: torch.dtype, flags: tuple[bool, bool]) -> bool:
         """For checked arguments. It warns if the answer is no."""
         if cause := obstacle(device):
@@ -102,18 +109,21 @@ class CudaKernels:
         if setting not in self._mismatches and _self_check_is_on():
             if _is_capturing(device):
                 return True
-            self._mismatches[setting] = find_mismatch(
+            mismatch = find_mismatch(
                 self._operator, self._native_forward, self._native_backward, *setting
             )
-        if mismatch := self._mismatches.get(setting):
-            _library.warn_fallback(
-                f"{device} for {self._operator.name} in {dtype}",
+            self._mismatches[setting] = mismatch and (
                 f"its kernels gave WRONG RESULTS in the self-check: {mismatch}. Please report "
-                "this, with the output of `python -m deformkit doctor`",
+                "this, with the output of `python -m deformkit doctor`"
             )
+        if cause := self._mismatches.get(setting):
+            _library.warn_fallback(f"{device} for {self._operator.name} in {dtype}", cause)
             return False
         self._trusted.add(setting)
         return True
+
+
+KERNELS: dict[str, CudaKernels] = {}
 
 
 def _launch(op: Callable[..., Any], arguments: Sequence[Any], flags: tuple[bool, bool]) -> Any:
@@ -130,6 +140,6 @@ def register(library: torch.library.Library, operator: Operator) -> None:
     # ROCm's tensors have the CUDA key too, and keep the portable kernels.
     if operator.cuda_examples is None or torch.version.cuda is None:
         return
-    kernels = CudaKernels(operator)
+    kernels = KERNELS[operator.name] = CudaKernels(operator)
     library.impl(operator.name, kernels.forward, "CUDA")
     library.impl(f"{operator.name}_backward", kernels.backward, "CUDA")

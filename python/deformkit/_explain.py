@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from deformkit._arguments import Padding, PerAxis, conv_options
+from deformkit._cuda import KERNELS
 from deformkit._library import load_failure
 from deformkit._registration import OPERATORS, autocast_dtype
 
@@ -41,6 +42,8 @@ def explain(
 
     tensors = list(map(stand_in, operator.tensor_names, (input, offset, weight, bias, mask)))
     operator.check(*tensors, *options)
+    if input.is_cuda and operator.name in KERNELS:
+        return KERNELS[operator.name].explain(*tensors, *options)
     device_type = "cpu" if input.is_meta else input.device.type
     native = getattr(torch.ops.deformkit, f"_explain_conv_{device_type}", None)
     if native is not None:

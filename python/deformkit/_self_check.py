@@ -33,6 +33,13 @@ def exact_noise(seed: int) -> Noise:
     return noise
 
 
+def moved(argument: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """An example's argument, for a call on `device` in `dtype`."""
+    if not isinstance(argument, Tensor):
+        return argument
+    return argument.to(device, dtype if argument.is_floating_point() else argument.dtype)
+
+
 def find_mismatch(
     operator: Operator,
     forward: Callable[..., Tensor],
@@ -46,19 +53,14 @@ def find_mismatch(
     tolerance = _TOLERANCES[torch.float16 if uses_tf32 else dtype]
     names = ["the output", *(f"the gradient of {name}" for name in operator.tensor_names)]
 
-    def on_device(argument: Any) -> Any:
-        if not isinstance(argument, Tensor):
-            return argument
-        return argument.to(device, dtype if argument.is_floating_point() else argument.dtype)
-
     def compare(noise: Noise, example: Sequence[Any]) -> str | None:
         output = operator.portable_forward(*example)
         grad_output, wanted = noise(*output.shape), [True] * len(operator.tensors)
         expected = [output, *operator.portable_backward(grad_output, *example, wanted)]
-        arguments = list(map(on_device, example))
+        arguments = [moved(argument, device, dtype) for argument in example]
         found = [
             forward(*arguments, *switches),
-            *backward(on_device(grad_output), *arguments, wanted, *switches),
+            *backward(moved(grad_output, device, dtype), *arguments, wanted, *switches),
         ]
         for name, result, right in zip(names, found, expected, strict=True):
             if right.numel() == 0:

@@ -6,7 +6,9 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
+import deformkit
 from conv_cases import NAMES, make_call
 from deformkit import _cuda, _library
 from deformkit._library import FallbackWarning
@@ -15,6 +17,7 @@ from support import DTYPES, OperatorLog, run_python
 
 CPU = torch.device("cpu")
 WITH_KERNELS = [name for name, operator in OPERATORS.items() if operator.cuda_examples]
+needs_cuda_pytorch = pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch lacks CUDA")
 
 
 class FakeGpu:
@@ -30,6 +33,8 @@ class FakeGpu:
     def op(self, name):
         if name == "_cuda_obstacle":
             return lambda tensor: self.obstacle
+        if name.endswith("_explain_cuda"):
+            return lambda *arguments: f"a plan for {arguments[-2:]}"
         return functools.partial(self.run, name.removeprefix("_").removesuffix("_cuda"))
 
     def run(self, name, *arguments):
@@ -77,7 +82,9 @@ def the_one_warning(kernels):
         for _ in range(2):
             check_both_passes(kernels)
     assert [warning.category for warning in caught] == [FallbackWarning]
-    return str(caught[0].message)
+    message = str(caught[0].message)
+    assert kernels.explain(*make_call().op_arguments).endswith(message.partition("because")[2])
+    return message
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -192,6 +199,7 @@ def test_each_call_passes_the_switches_on(gpu, kernels, monkeypatch):
         gpu.calls.clear()
         check_both_passes(kernels)
         assert [call[1] for call in gpu.calls] == [flags] * 2
+        assert kernels.explain(*make_call().op_arguments) == f"a plan for {flags}"
 
 
 def test_the_switches_follow_every_spelling_of_pytorchs():
@@ -217,7 +225,17 @@ def test_the_switches_follow_every_spelling_of_pytorchs():
     run_python(code)
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch was built without CUDA")
+@needs_cuda_pytorch
+def test_explain_describes_a_cuda_call(gpu):
+    call = make_call()
+    with FakeTensorMode():
+        input, offset, weight = (
+            torch.empty(call.tensors[name].shape, device="cuda") for name in NAMES[:3]
+        )
+        assert deformkit.explain(input, offset, weight, padding=1) == "a plan for (False, False)"
+
+
+@needs_cuda_pytorch
 @pytest.mark.parametrize("name", WITH_KERNELS)
 def test_the_dispatcher_sends_cuda_tensors_here(gpu, name):
     gpu.obstacle = "of a planted obstacle"

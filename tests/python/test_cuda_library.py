@@ -60,13 +60,14 @@ def test_its_operators_take_the_public_arguments_and_the_switches(name):
 @pytest.mark.parametrize("rank", RANKS)
 def test_arguments_reach_its_checks_and_errors_come_back(rank):
     call = small_call(rank)
-    forward, backward = (
+    forward, backward, explain = (
         getattr(torch.ops.deformkit, f"_deform_conv{rank}d{part}_cuda").default
-        for part in ("", "_backward")
+        for part in ("", "_backward", "_explain")
     )
     *tensors, stride, padding, _, _ = call.op_arguments
-    with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: dilation"):
-        forward.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, False, False)
+    for op in (forward, explain):
+        with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: dilation"):
+            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, False, False)
     with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: grad_output"):
         backward.redispatch(
             CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, False, False
