@@ -71,7 +71,8 @@ void plan_tasks(GatherPlan& plan, const GatherTensor& value, const Machine& mach
 bool fits_32_bits(const GatherPlan& plan, const GatherTensor& value) {
   const GatherShape& shape = plan.shape;
   const double stride = plan.stages_value ? 0 : std::abs(static_cast<double>(value.column_stride));
-  const double bytes = std::max<double>(stride, shape.channels) * shape.pixels * real_bytes(shape);
+  const double bytes =
+      std::max<double>(stride, shape.channels) * (shape.pixels + kSpareRows) * real_bytes(shape);
   // A base is at most the padded size from the query, plus the scaled kernel's reach.
   const double padded = larger(shape.axes[0].padded_input(), shape.axes[1].padded_input());
   return real_bytes(shape) == 4 && bytes < 0x1p30 &&
@@ -85,6 +86,7 @@ void lay_out(GatherPlan& plan) {
   Arena worker;
   plan.worker_regions = {
       .origins = worker.reserve({2, samples + kSampleGranule, sizeof(int64_t)}),
+      .cells = worker.reserve({2, samples, sizeof(int64_t)}),
       .corners = worker.reserve({4, samples, sizeof(int64_t)}),
       .reals = worker.reserve({kTileRealRows, samples, real}),
       .channels = worker.reserve({plan.tile_queries, shape.channels, real}),

@@ -47,6 +47,7 @@ struct GatherPlan {
   // Byte offsets in a worker's share.
   struct WorkerRegions {
     int64_t origins;
+    int64_t cells;
     int64_t corners;
     int64_t reals;
     int64_t channels;

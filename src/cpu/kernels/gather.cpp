@@ -35,9 +35,9 @@ class GatherTask {
   void forward() {
     const Pixels value = value_pixels();
     for_each_tile([&](const Records& queries) {
-      locate_in(value, queries);
-      for_channel_blocks<Real>(tile_.channels, [&](auto block, int64_t channel) {
-        block.blend(tile_, value.first, channel);
+      const Lookahead lookahead = next_reads(queries);
+      visit_corners(value, true, [&](auto block, int64_t channel) {
+        block.blend(tile_, value.first, channel, lookahead);
       });
       write_records(tensors_.output, queries, tile_.outputs);
     });
@@ -49,18 +49,19 @@ class GatherTask {
     for_each_tile([&](const Records& queries) {
       read_records(tensors_.output, queries, tile_.outputs);
       if (wanted.dots()) {
-        locate_in(value, queries);
+        const Lookahead lookahead = next_reads(queries);
         clear(tile_.dots, 4 * tile_.stride);
-        for_channel_blocks<Real>(tile_.channels, [&](auto block, int64_t channel) {
-          block.dot(tile_, value.first, channel);
+        visit_corners(value, true, [&](auto block, int64_t channel) {
+          block.dot(tile_, value.first, channel, lookahead);
         });
       }
       if (wanted.value) {
-        // Corners that were located in one plane serve any other.
+        const Lookahead lookahead = wanted.dots() ? next_writes(queries) : next_reads(queries);
         const Pixels target = plane_pixels(sums);
-        if (!wanted.dots() || !plan_.stages_value) locate_in(target, queries);
-        for_channel_blocks<Real>(tile_.channels, [&](auto block, int64_t channel) {
-          block.scatter(tile_, target.first, channel);
+        // Corners that were found in one plane serve any other.
+        const bool anew = !wanted.dots() || !value.is_plane;
+        visit_corners(target, anew, [&](auto block, int64_t channel) {
+          block.scatter(tile_, target.first, channel, lookahead);
         });
       }
       if (wanted.dots()) finish_gradients(job_, tile_);
@@ -73,6 +74,36 @@ class GatherTask {
   }
 
  private:
+  // The next tile's inputs, and as many of the pixels that the next task will stage.
+  Lookahead next_reads(const Records& queries) const {
+    const bool last_group = own_.group + 1 == plan_.shape.groups;
+    const int64_t next_image = own_.image + (last_group ? 1 : 0);
+    const int64_t next_group = last_group ? 0 : own_.group + 1;
+    const bool last_tile = queries.items.end == plan_.shape.queries();
+    Lookahead lookahead;
+    for (const GatherTensor* tensor :
+         {&tensors_.coordinates, &tensors_.weights, &tensors_.output}) {
+      lookahead.add(*tensor, last_tile ? next_image : own_.image, last_tile ? 0 : queries.items.end,
+                    last_tile ? next_group : own_.group);
+    }
+    if (plan_.stages_value && queries.items.begin < plan_.shape.pixels) {
+      lookahead.add(tensors_.value, next_image, queries.items.begin, next_group);
+    }
+    return lookahead;
+  }
+
+  // This tile's gradients, and as many of the pixels that this task will end by writing.
+  Lookahead next_writes(const Records& queries) const {
+    Lookahead lookahead;
+    const auto add = [&](bool wanted, const GatherTensor& tensor) {
+      if (wanted) lookahead.add(tensor, own_.image, queries.items.begin, own_.group);
+    };
+    add(plan_.wanted.coordinates, tensors_.grad_coordinates);
+    add(plan_.wanted.weights, tensors_.grad_weights);
+    add(queries.items.begin < plan_.shape.pixels, tensors_.grad_value);
+    return lookahead;
+  }
+
   Records all_pixels() const { return {own_.image, own_.group, {0, plan_.shape.pixels}}; }
 
   Real* cleared_plane(Real* pixels, bool whole) const {
@@ -83,7 +114,7 @@ class GatherTask {
 
   Pixels plane_pixels(Real* pixels) const {
     return {reinterpret_cast<std::uintptr_t>(pixels), tile_.channels * int64_t{sizeof(Real)},
-            reinterpret_cast<std::uintptr_t>(pixels - kSpareRows * tile_.channels)};
+            reinterpret_cast<std::uintptr_t>(pixels - kSpareRows * tile_.channels), true};
   }
 
   Pixels value_pixels() const {
@@ -96,7 +127,7 @@ class GatherTask {
     }
     const Real* first = region<Real>(value.data, 0) + value.record(own_.image, 0, own_.group);
     return {reinterpret_cast<std::uintptr_t>(first), value.column_stride * int64_t{sizeof(Real)},
-            staged.spare_rows};
+            staged.spare_rows, false};
   }
 
   template <class Use>
@@ -106,13 +137,22 @@ class GatherTask {
       const Records queries{own_.image, own_.group, {query, query + tile_.queries}};
       read_records(tensors_.coordinates, queries, tile_.coordinates);
       read_records(tensors_.weights, queries, tile_.weights);
+      with_gather_index<Real>(
+          plan_, [&](auto index) { locate_samples<decltype(index)>(job_, tile_, query); });
       use(queries);
     }
   }
 
-  void locate_in(const Pixels& pixels, const Records& queries) const {
+  // Calls `use(block, channel)` for each block of channels, once the corners are in `pixels`.
+  template <class Use>
+  DEFORMKIT_INLINE void visit_corners(const Pixels& pixels, bool anew, Use&& use) const {
+    const auto visit = [&](auto index, auto corner) {
+      if (anew) find_corners<decltype(index), decltype(corner)>(job_, tile_, pixels);
+      for_channel_blocks<Real, decltype(corner)>(tile_.channels, use);
+    };
     with_gather_index<Real>(plan_, [&](auto index) {
-      locate_samples<decltype(index)>(job_, tile_, queries.items.begin, pixels);
+      // Only a plane has its spare rows within reach of 32 bits.
+      pixels.is_plane ? visit(index, index) : visit(index, int64_t{});
     });
   }
 

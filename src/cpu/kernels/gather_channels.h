@@ -1,12 +1,13 @@
 // A gather's inner loops, which run in vectors across a block of channels.
 #pragma once
 
+#include "cpu/kernels/gather_records.h"
 #include "cpu/kernels/gather_tile.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 // `Width` channels from `channel` on, for every sample of a tile that was located in `pixels`.
-template <class Real, int Width>
+template <class Real, class Corner, int Width>
 struct ChannelBlock {
   static constexpr int kWide = kLanesFor<Real, Width>;
   static constexpr int kVectors = Width / kWide;
@@ -14,7 +15,8 @@ struct ChannelBlock {
 
   static DEFORMKIT_INLINE Real* pixel(const GatherTile<Real>& tile, std::uintptr_t first,
                                       int corner, int64_t sample) {
-    return reinterpret_cast<Real*>(first + tile.corners[corner * tile.stride + sample]);
+    const auto* corners = reinterpret_cast<const Corner*>(tile.corners);
+    return reinterpret_cast<Real*>(first + corners[corner * tile.stride + sample]);
   }
 
   static DEFORMKIT_INLINE void load_query(const GatherTile<Real>& tile, int64_t query,
@@ -27,11 +29,12 @@ struct ChannelBlock {
 
   // Sets the outputs to the sum of their corners.
   static DEFORMKIT_NOINLINE void blend(const GatherTile<Real> tile, std::uintptr_t first,
-                                       int64_t channel) {
+                                       int64_t channel, const Lookahead& lookahead) {
     // Eight sums keep two multipliers busy through four cycles of latency.
     constexpr int kSets = kVectors > 2 ? 2 : 4;
     first += channel * sizeof(Real);
     for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
+      lookahead.fetch(query);
       V sums[kSets][kVectors] = {};
       for (const int64_t end = sample + tile.points; sample < end; ++sample) {
         DEFORMKIT_UNROLL
@@ -55,9 +58,10 @@ struct ChannelBlock {
 
   // Adds the outputs' gradients to their corners.
   static DEFORMKIT_NOINLINE void scatter(const GatherTile<Real> tile, std::uintptr_t first,
-                                         int64_t channel) {
+                                         int64_t channel, const Lookahead& lookahead) {
     first += channel * sizeof(Real);
     for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
+      lookahead.fetch(query);
       V pull[kVectors];
       load_query(tile, query, channel, pull);
       for (const int64_t end = sample + tile.points; sample < end; ++sample) {
@@ -76,9 +80,10 @@ struct ChannelBlock {
 
   // Adds each corner's product with the output's gradient to the dots.
   static DEFORMKIT_NOINLINE void dot(const GatherTile<Real> tile, std::uintptr_t first,
-                                     int64_t channel) {
+                                     int64_t channel, const Lookahead& lookahead) {
     first += channel * sizeof(Real);
     for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
+      lookahead.fetch(query);
       V pull[kVectors];
       load_query(tile, query, channel, pull);
       for (const int64_t end = sample + tile.points; sample < end; ++sample) {
@@ -123,12 +128,12 @@ struct ChannelBlock {
 };
 
 // Cuts the channels into powers of two, of up to four vectors, and calls `use(block, channel)`.
-template <class Real, class Use>
+template <class Real, class Corner, class Use>
 DEFORMKIT_INLINE void for_channel_blocks(int64_t channels, Use&& use) {
   int64_t channel = 0;
   while (channel < channels) {
     with_width<4 * kLanes<Real>>(channels - channel, [&](auto width) {
-      use(ChannelBlock<Real, width()>(), channel);
+      use(ChannelBlock<Real, Corner, width()>(), channel);
       channel += width();
     });
   }

@@ -13,6 +13,38 @@ struct Records {
   Range items;
 };
 
+// Records that will soon be needed. A group's lie too far apart for the hardware's prefetcher, and
+// fetching a tile's all at once only moves the wait, so the inner loops fetch a few for each query.
+class Lookahead {
+ public:
+  // Records beyond the tensor do no harm.
+  DEFORMKIT_INLINE void add(const GatherTensor& tensor, int64_t image, int64_t item,
+                            int64_t group) {
+    const auto size = static_cast<std::uintptr_t>(element_size(tensor.dtype));
+    streams_[count_++] = {
+        reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.record(image, item, group) * size,
+        tensor.column_stride * size, tensor.width() * size - 1};
+  }
+
+  DEFORMKIT_INLINE void fetch(int64_t index) const {
+    for (int i = 0; i < count_; ++i) {
+      const std::uintptr_t first = streams_[i].first + index * streams_[i].step;
+      __builtin_prefetch(reinterpret_cast<const void*>(first));
+      __builtin_prefetch(reinterpret_cast<const void*>(first + streams_[i].last_byte));
+    }
+  }
+
+ private:
+  struct Stream {
+    std::uintptr_t first;
+    std::uintptr_t step;
+    std::uintptr_t last_byte;
+  };
+
+  Stream streams_[4];
+  int count_ = 0;
+};
+
 template <bool Write, int Lanes, class Element, class Real>
 DEFORMKIT_INLINE void move_lanes(Element* elements, Real* packed) {
   if constexpr (Write) {
@@ -22,28 +54,29 @@ DEFORMKIT_INLINE void move_lanes(Element* elements, Real* packed) {
   }
 }
 
-// A group's records are too far apart for the hardware's prefetcher. This many ahead is about the
-// next tile.
-inline constexpr int64_t kRecordsAhead = 16;
-
 template <bool Write, int Lanes, class Element, class Real>
 DEFORMKIT_INLINE void move_dense(Element* record, int64_t step, int64_t count, int64_t width,
                                  Real* packed) {
-  const auto ahead = static_cast<std::uintptr_t>(kRecordsAhead * step) * sizeof(Element);
-  const auto prefetch = [&](const Element* element) {
-    const auto address = reinterpret_cast<std::uintptr_t>(element) + ahead;
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-  };
-  for (int64_t item = 0; item < count; ++item, packed += width) {
-    Element* elements = record + item * step;
-    for (int64_t at = 0; at < width - Lanes; at += Lanes) {
-      prefetch(elements + at);
-      move_lanes<Write, Lanes>(elements + at, packed + at);
+  // The last vector may overlap the one before.
+  const int64_t last = width - Lanes;
+  const auto each_record = [&](auto move_rest) {
+    for (int64_t item = 0; item < count; ++item) {
+      move_rest(record + item * step, packed + item * width);
+      move_lanes<Write, Lanes>(record + item * step + last, packed + item * width + last);
     }
-    // The last vector may overlap the one before.
-    prefetch(elements + width - 1);
-    move_lanes<Write, Lanes>(elements + width - Lanes, packed + width - Lanes);
+  };
+  // Most records are this short, and a loop over their vectors would double the work.
+  if (last <= 2 * Lanes) {
+    const int64_t middle = smaller(Lanes, last);
+    return each_record([&](Element* elements, Real* values) {
+      move_lanes<Write, Lanes>(elements, values);
+      move_lanes<Write, Lanes>(elements + middle, values + middle);
+    });
   }
+  each_record([&](Element* elements, Real* values) {
+    for (int64_t at = 0; at < last; at += Lanes)
+      move_lanes<Write, Lanes>(elements + at, values + at);
+  });
 }
 
 template <bool Write, class Element, class Real>

@@ -12,6 +12,7 @@ struct Pixels {
   std::uintptr_t first;
   int64_t stride;  // In bytes.
   std::uintptr_t spare_rows;
+  bool is_plane;
 };
 
 // Samples are numbered query by query. A table's rows are `stride` long, and hold harmless values
@@ -22,12 +23,13 @@ struct GatherTile {
   int64_t points;
   int64_t channels;
   int64_t stride;
-  std::byte* origins;       // Two rows of Index.
-  std::uintptr_t* corners;  // A row per corner: the distance in bytes from the first pixel.
-  Real* corner_weights;     // A row per corner.
-  Real* coordinates;        // (x, y) for each sample, and later their gradients.
-  Real* weights;            // And later their gradients.
-  Real* fractions;          // A row per axis.
+  std::byte* origins;    // Two rows of Index.
+  std::byte* cells;      // Two rows of Index.
+  std::byte* corners;    // A row of Corner per corner: the distance in bytes from the first pixel.
+  Real* corner_weights;  // A row per corner.
+  Real* coordinates;     // (x, y) for each sample, and later their gradients.
+  Real* weights;         // And later their gradients.
+  Real* fractions;       // A row per axis.
   Real* presence;
   Real* dots;     // Four for each sample.
   Real* outputs;  // The queries' channels, or their gradients.
@@ -38,7 +40,8 @@ struct GatherTile {
         channels(plan.shape.channels),
         stride(plan.tile_samples),
         origins(scratch + plan.worker_regions.origins),
-        corners(region<std::uintptr_t>(scratch, plan.worker_regions.corners)),
+        cells(scratch + plan.worker_regions.cells),
+        corners(scratch + plan.worker_regions.corners),
         corner_weights(region<Real>(scratch, plan.worker_regions.reals)),
         coordinates(corner_weights + 4 * stride),
         weights(coordinates + 2 * stride),
@@ -127,21 +130,27 @@ DEFORMKIT_INLINE void find_origins(const GatherShape& shape, const GatherTile<Re
   }
 }
 
-// Turns the coordinates and weights into corners in `pixels`, and the corners' weights.
+// Turns the coordinates into cells, fractions and presence. It takes several short loops, because
+// in one the chain of dependent instructions is too long for iterations to overlap.
 template <class Index, class Real>
 DEFORMKIT_NOINLINE void locate_samples(const GatherJob& job, const GatherTile<Real> tile,
-                                       int64_t first_query, const Pixels pixels) {
-  // Unsigned, because the place of a missing corner may wrap before it is discarded.
-  using Unsigned = std::make_unsigned_t<Index>;
+                                       int64_t first_query) {
   if (!job.plan.shape.is_attention) find_origins<Index>(job.plan.shape, tile, first_query);
   const AnchorRows<Real, Index> anchors(job);
   const auto* origins = reinterpret_cast<const Index*>(tile.origins);
+  auto* cells = reinterpret_cast<Index*>(tile.cells);
   const bool edge_gradient = job.plan.shape.edge_gradient;
-  const auto step = static_cast<Unsigned>(pixels.stride);
-  const std::uintptr_t spare = pixels.spare_rows - pixels.first;
-  const std::uintptr_t spare_bytes = tile.channels * sizeof(Real);
   const int64_t stride = tile.stride;
   const int64_t count = tile.padded_samples();
+  DEFORMKIT_VECTORISE
+  for (int64_t i = 0; i < count; ++i) {
+    DEFORMKIT_UNROLL
+    for (int axis = 0; axis < 2; ++axis) {
+      const int64_t at = axis * stride + i;
+      tile.fractions[at] =
+          anchors.scale[at] * tile.coordinates[2 * i + 1 - axis] + anchors.bias[at];
+    }
+  }
   DEFORMKIT_VECTORISE
   for (int64_t i = 0; i < count; ++i) {
     Index base[2];
@@ -152,12 +161,38 @@ DEFORMKIT_NOINLINE void locate_samples(const GatherJob& job, const GatherTile<Re
       const int64_t at = axis * stride + i;
       base[axis] = origins[at + axis * kSampleGranule] + anchors.base[at];
       size[axis] = anchors.size[at];
-      offset[axis] = anchors.scale[at] * tile.coordinates[2 * i + 1 - axis] + anchors.bias[at];
+      offset[axis] = tile.fractions[at];
     }
     const auto sample = locate<2>(base, offset, size, edge_gradient);
-    tile.fractions[i] = sample.fraction[0];
-    tile.fractions[stride + i] = sample.fraction[1];
+    DEFORMKIT_UNROLL
+    for (int axis = 0; axis < 2; ++axis) {
+      cells[axis * stride + i] = sample.cell[axis];
+      tile.fractions[axis * stride + i] = sample.fraction[axis];
+    }
     tile.presence[i] = sample.presence;
+  }
+}
+
+// Finds the located samples' corners in `pixels`, and the corners' weights.
+template <class Index, class Corner, class Real>
+DEFORMKIT_NOINLINE void find_corners(const GatherJob& job, const GatherTile<Real> tile,
+                                     const Pixels pixels) {
+  // Unsigned, because the place of a missing corner may wrap before it is discarded.
+  using Unsigned = std::make_unsigned_t<Index>;
+  const AnchorRows<Real, Index> anchors(job);
+  const auto* cells = reinterpret_cast<const Index*>(tile.cells);
+  auto* corners = reinterpret_cast<Corner*>(tile.corners);
+  const auto step = static_cast<Unsigned>(pixels.stride);
+  const auto spare = static_cast<Corner>(pixels.spare_rows - pixels.first);
+  const auto spare_bytes = static_cast<Corner>(tile.channels * sizeof(Real));
+  const int64_t stride = tile.stride;
+  const int64_t count = tile.padded_samples();
+  DEFORMKIT_VECTORISE
+  for (int64_t i = 0; i < count; ++i) {
+    const Sample<2, Real, Index> sample{{cells[i], cells[stride + i]},
+                                        {tile.fractions[i], tile.fractions[stride + i]},
+                                        tile.presence[i]};
+    const Index size[2] = {anchors.size[i], anchors.size[stride + i]};
     const Real scale = if_present(sample.presence, tile.weights[i]);
     const Unsigned line = static_cast<Unsigned>(size[1]) * step;
     const Unsigned first =
@@ -168,9 +203,8 @@ DEFORMKIT_NOINLINE void locate_samples(const GatherJob& job, const GatherTile<Re
     for (int corner = 0; corner < 4; ++corner) {
       const auto place = static_cast<Index>(first + (is_upper_corner<2>(corner, 0) ? line : 0) +
                                             (is_upper_corner<2>(corner, 1) ? step : 0));
-      tile.corners[corner * stride + i] = corner_exists(sample, size, corner)
-                                              ? static_cast<std::uintptr_t>(place)
-                                              : spare + corner * spare_bytes;
+      corners[corner * stride + i] =
+          corner_exists(sample, size, corner) ? Corner{place} : spare + corner * spare_bytes;
       tile.corner_weights[corner * stride + i] = corner_weight<2>(sample.fraction, corner, scale);
     }
   }
