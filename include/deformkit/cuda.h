@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <string>
 
+#include "deformkit/aggregate.h"
+#include "deformkit/attention.h"
 #include "deformkit/conv.h"
 
 struct CUstream_st;
@@ -72,5 +74,32 @@ void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
 /// read. The wording may change between releases.
 std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
                          const Context& context);
+
+/// Deformable aggregation, on the same terms as the convolution. The workspace depends on the
+/// strides of the input's gradient too.
+std::size_t aggregate_forward_workspace(const AggregateInputs& inputs,
+                                        const AggregateOptions& options, const Context& context);
+void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
+                       const View& output, Workspace workspace, const Context& context);
+std::size_t aggregate_backward_workspace(const AggregateInputs& inputs,
+                                         const AggregateOptions& options,
+                                         const AggregateGradients& gradients,
+                                         const Context& context);
+void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
+                        const ConstView& grad_output, const AggregateGradients& gradients,
+                        Workspace workspace, const Context& context);
+
+/// Multi-scale deformable attention, likewise.
+std::size_t attention_forward_workspace(const AttentionInputs& inputs,
+                                        const AttentionOptions& options, const Context& context);
+void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
+                       const View& output, Workspace workspace, const Context& context);
+std::size_t attention_backward_workspace(const AttentionInputs& inputs,
+                                         const AttentionOptions& options,
+                                         const AttentionGradients& gradients,
+                                         const Context& context);
+void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
+                        const ConstView& grad_output, const AttentionGradients& gradients,
+                        Workspace workspace, const Context& context);
 
 }  // namespace deformkit::cuda

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deformkit._arguments import Padding, PerAxis, named_padding, per_axis
 from deformkit._checks import fail
+from deformkit._gather_examples import aggregate_examples, attention_examples
 from deformkit._gather_onnx import onnx_aggregate, onnx_attention
 from deformkit._gather_portable import portable_aggregate, portable_attention
 from deformkit._gather_shape import AGGREGATE, ATTENTION, check_aggregate, check_attention
@@ -51,6 +52,7 @@ _call_aggregate = register(
         onnx=onnx_aggregate,
         flops=_aggregate_flops,
         backward_passes=_backward_passes,
+        cuda_examples=aggregate_examples,
     )
 )
 
@@ -68,6 +70,7 @@ _call_attention = register(
         onnx=onnx_attention,
         flops=_attention_flops,
         backward_passes=_backward_passes,
+        cuda_examples=attention_examples,
     )
 )
 

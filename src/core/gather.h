@@ -33,13 +33,16 @@ struct GatherShape {
 // On each axis, y then x, a point of the query at `at` lands on
 //     at * stride + base + (scale * coordinate + bias)
 // in a row-major map of `size` that starts at `first_pixel`.
-struct Anchor {
+template <class Real>
+struct BasicAnchor {
   int64_t first_pixel;
   int64_t size[2];
   int64_t base[2];
-  double scale[2];
-  double bias[2];
+  Real scale[2];
+  Real bias[2];
 };
+
+using Anchor = BasicAnchor<double>;
 
 DEFORMKIT_INLINE Anchor level_anchor(int64_t first_pixel, int64_t height, int64_t width) {
   return {first_pixel,

@@ -7,6 +7,8 @@ set(sources
   conv_matrix_weight.cu
   conv_parameters.cu
   conv_plan.cpp
+  gather.cu
+  gather_plan.cpp
   repack.cu
   runtime.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
@@ -41,7 +43,8 @@ target_compile_options(deformkit_cuda_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA
 
 if(DEFORMKIT_BUILD_TORCH)
   # A library of its own, because CPU builds of PyTorch lack the symbols that it needs.
-  add_library(deformkit_cuda MODULE ../torch/cuda_conv.cpp ../torch/cuda_runtime.cpp)
+  add_library(deformkit_cuda MODULE ../torch/cuda_conv.cpp ../torch/cuda_gather.cpp
+                                    ../torch/cuda_runtime.cpp)
   deformkit_target_defaults(deformkit_cuda)
   target_compile_definitions(deformkit_cuda PRIVATE USE_CUDA)
   target_link_libraries(deformkit_cuda PRIVATE deformkit_cuda_kernels deformkit_binding

@@ -10,8 +10,6 @@
 namespace deformkit::cuda {
 namespace {
 
-constexpr int64_t kMaxPassImages = 65535;  // A sample names its image in 16 bits.
-constexpr int64_t kPassBytesPerMultiprocessor = int64_t{128} << 10;
 constexpr int64_t kWarpsPerMultiprocessor = 32;
 constexpr int64_t kMinPartPixels = 256;
 constexpr int64_t kMaxParts = 1024;
@@ -105,15 +103,6 @@ int64_t packed_image_bytes(const ConvShape& shape, InputLayout layout, const Con
                        shape.groups * plan.padded_group_inputs * element_size(plan.operand));
 }
 
-// Equal passes whose scratch stays in half of L2 between its packing and its use, unless that is
-// too little work to fill the GPU.
-int64_t choose_pass_images(const ConvShape& shape, int64_t image_bytes, const Device& device) {
-  const int64_t budget =
-      larger(device.l2_bytes / 2, device.multiprocessors * kPassBytesPerMultiprocessor);
-  const int64_t most = std::clamp<int64_t>(budget / larger(image_bytes, 1), 1, kMaxPassImages);
-  return shape.batch == 0 ? 1 : ceil_div(shape.batch, ceil_div(shape.batch, most));
-}
-
 // As many parts as fill the GPU, if each keeps enough pixels to be worth its sum.
 int64_t choose_parts(int64_t pixels, int64_t wanted_parts) {
   return std::clamp<int64_t>(smaller(wanted_parts, pixels / kMinPartPixels), 1, kMaxParts);
@@ -150,7 +139,7 @@ InputLayout input_layout(const ConvShape& shape, const ConstView& input) {
 ConvPlan plan_conv_forward(const ConvShape& shape, InputLayout layout, const Context& context) {
   ConvPlan plan = choose_kernels(shape, layout, context);
   const int64_t image_bytes = packed_image_bytes(shape, layout, plan);
-  plan.pass_images = choose_pass_images(shape, image_bytes, context.device);
+  plan.pass_images = choose_pass_images(shape.batch, image_bytes, context.device);
   if (plan.direct || shape.batch == 0) return plan;
   WorkspaceLayout workspace;
   plan.packed_input = workspace.add(plan.pass_images * image_bytes);
@@ -183,7 +172,7 @@ ConvPlan plan_conv_backward(const ConvShape& shape, InputLayout layout,
                         shape.output_pixels() * shape.taps()};
   }
   const int64_t sum_bytes = wanted.input ? plan.accumulator.bytes(1) : 0;
-  plan.pass_images = choose_pass_images(shape, input_bytes + grad_bytes + sum_bytes, device);
+  plan.pass_images = choose_pass_images(shape.batch, input_bytes + grad_bytes + sum_bytes, device);
   if (shape.batch == 0) return plan;
 
   WorkspaceLayout workspace;

@@ -1,11 +1,13 @@
 # Tensors, random cases and the fp64 reference, for the tests of every back end.
-add_library(deformkit_test_support STATIC conv_problem.cpp host_tensor.cpp reference.cpp)
+add_library(deformkit_test_support STATIC conv_problem.cpp gather_problem.cpp host_tensor.cpp
+                                          reference.cpp)
 deformkit_target_defaults(deformkit_test_support)
 target_include_directories(deformkit_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(deformkit_test_support PUBLIC deformkit)
 
 find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
-add_executable(deformkit_cpu_tests conv_kernels_test.cpp conv_plan_test.cpp)
+add_executable(deformkit_cpu_tests conv_kernels_test.cpp conv_plan_test.cpp gather_test.cpp)
 deformkit_target_defaults(deformkit_cpu_tests)
 target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
                                                   Threads::Threads)

@@ -10,15 +10,6 @@
 namespace deformkit::testing {
 namespace {
 
-double uniform(Random& random, double bound) {
-  return (static_cast<double>(random() >> 11) * 0x1p-52 - 1) * bound;
-}
-
-Layout random_layout(Random& random) {
-  return pick(random,
-              {Layout::kContiguous, Layout::kChannelsLast, Layout::kSliced, Layout::kReversed});
-}
-
 double random_offset(const ConvCase& test_case, Random& random) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   if (test_case.offsets == Offsets::kWhole) return static_cast<double>(pick(random, -2, 2));
@@ -52,13 +43,23 @@ void pick_channels(Random& random, ConvCase& test_case) {
   while (test_case.in_channels % test_case.offset_groups != 0) --test_case.offset_groups;
 }
 
+}  // namespace
+
+double uniform(Random& random, double bound) {
+  return (static_cast<double>(random() >> 11) * 0x1p-52 - 1) * bound;
+}
+
+Layout random_layout(Random& random) {
+  return pick(random,
+              {Layout::kContiguous, Layout::kChannelsLast, Layout::kSliced, Layout::kReversed});
+}
+
 double unit_roundoff(DType dtype) {
   if (dtype == DType::kFloat64) return 0x1p-53;
   if (dtype == DType::kFloat32) return 0x1p-24;
   return dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
 }
 
-// Each value may be off by its own rounding, and by `noise` times the sum of its terms' sizes.
 std::string compare(const char* name, const std::optional<HostTensor>& tensor,
                     const std::vector<Sum>& expected, double noise) {
   if (!tensor) return "";
@@ -79,8 +80,6 @@ std::string compare(const char* name, const std::optional<HostTensor>& tensor,
   }
   return "";
 }
-
-}  // namespace
 
 ConvCase random_case(Random& random, DType dtype) {
   ConvCase test_case{.batch = pick<int64_t>(random, {0, 1, 1, 1, 1, 2, 2, 3, 5}), .dtype = dtype};

@@ -23,6 +23,11 @@ T pick(Random& random, std::initializer_list<T> choices) {
   return choices.begin()[random() % choices.size()];
 }
 
+// Uniform on [-bound, bound).
+double uniform(Random& random, double bound);
+
+Layout random_layout(Random& random);
+
 enum class Offsets {
   kSpread,   // Within three pixels or so.
   kWhole,    // Whole numbers: samples land on pixels and on the borders.

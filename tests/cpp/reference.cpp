@@ -5,8 +5,6 @@
 namespace deformkit::testing {
 namespace {
 
-using Point = std::array<double, kMaxSpatialRank>;
-
 void add(Sum& sum, const Sum& term, double factor) {
   sum.value += term.value * factor;
   sum.magnitude += term.magnitude * std::abs(factor);
@@ -30,40 +28,6 @@ PerAxis unravel(int64_t index, const Sizes& sizes) {
     index /= sizes[axis];
   }
   return result;
-}
-
-// A pixel that a sample reads, its coefficient, and the coefficient's derivative along each axis.
-struct Neighbour {
-  int64_t pixel = 0;
-  double weight = 1;
-  Point slope = {1, 1, 1};
-};
-
-std::vector<Neighbour> neighbours(const PerAxis& base, const Point& offset, const Sizes& image,
-                                  bool edge_gradient) {
-  std::vector<Neighbour> found(1);
-  for (int axis = 0; axis + 2 < image.rank; ++axis) {
-    const int64_t size = image[axis + 2];
-    const double at = static_cast<double>(base[axis]) + offset[axis];
-    if (!(at >= -1 && at < static_cast<double>(size)) || (at == -1 && !edge_gradient)) return {};
-    const double fraction = offset[axis] - std::floor(offset[axis]);
-    std::vector<Neighbour> longer;
-    for (const int64_t step : {0, 1}) {
-      const int64_t index = static_cast<int64_t>(std::floor(at)) + step;
-      if (index < 0 || index >= size) continue;
-      const double share = step == 1 ? fraction : 1 - fraction;
-      for (Neighbour neighbour : found) {
-        neighbour.pixel = neighbour.pixel * size + index;
-        neighbour.weight *= share;
-        for (int other = 0; other < kMaxSpatialRank; ++other) {
-          neighbour.slope[other] *= other == axis ? static_cast<double>(2 * step - 1) : share;
-        }
-        longer.push_back(neighbour);
-      }
-    }
-    found = longer;
-  }
-  return found;
 }
 
 class Evaluator {
@@ -174,6 +138,33 @@ class Evaluator {
 };
 
 }  // namespace
+
+std::vector<Neighbour> neighbours(const PerAxis& base, const Point& offset, const Sizes& image,
+                                  bool edge_gradient) {
+  std::vector<Neighbour> found(1);
+  for (int axis = 0; axis + 2 < image.rank; ++axis) {
+    const int64_t size = image[axis + 2];
+    const double at = static_cast<double>(base[axis]) + offset[axis];
+    if (!(at >= -1 && at < static_cast<double>(size)) || (at == -1 && !edge_gradient)) return {};
+    const double fraction = offset[axis] - std::floor(offset[axis]);
+    std::vector<Neighbour> longer;
+    for (const int64_t step : {0, 1}) {
+      const int64_t index = static_cast<int64_t>(std::floor(at)) + step;
+      if (index < 0 || index >= size) continue;
+      const double share = step == 1 ? fraction : 1 - fraction;
+      for (Neighbour neighbour : found) {
+        neighbour.pixel = neighbour.pixel * size + index;
+        neighbour.weight *= share;
+        for (int other = 0; other < kMaxSpatialRank; ++other) {
+          neighbour.slope[other] *= other == axis ? static_cast<double>(2 * step - 1) : share;
+        }
+        longer.push_back(neighbour);
+      }
+    }
+    found = longer;
+  }
+  return found;
+}
 
 ConvReference reference_conv(const ConvProblem& problem) { return Evaluator(problem).run(); }
 

@@ -39,7 +39,8 @@ add_executable(deformkit_cuda_tests
   ${deformkit_cuda_sources}
   conv_kernels_test.cpp
   conv_launch_test.cpp
-  emulator_test.cpp)
+  emulator_test.cpp
+  gather_test.cpp)
 deformkit_target_defaults(deformkit_cuda_tests)
 target_link_libraries(deformkit_cuda_tests PRIVATE deformkit deformkit_emulator
                                                    deformkit_test_support GTest::gtest_main)

@@ -1,6 +1,4 @@
 // Plans and launches on real GPUs' limits: streams, devices, failures and tensors beyond 2^31.
-#include <sys/mman.h>
-
 #include <cstring>
 
 #include "cuda/conv_plan.h"
@@ -11,26 +9,6 @@ namespace deformkit::testing {
 namespace {
 
 constexpr DType kDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-
-// Address space that costs memory only where it is touched. Unless `usable`, a touch crashes.
-class Mapping {
- public:
-  Mapping(std::size_t bytes, bool usable)
-      : bytes_(bytes + 1),
-        data_(mmap(nullptr, bytes_, usable ? PROT_READ | PROT_WRITE : PROT_NONE,
-                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
-    if (data_ == MAP_FAILED) throw std::bad_alloc();
-  }
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() { munmap(data_, bytes_); }
-
-  void* data() const { return data_; }
-
- private:
-  std::size_t bytes_;
-  void* data_;
-};
 
 // A same-size square convolution whose tensors are all at one address that must not be touched.
 struct Layer {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include <cstddef>
 #include <string>
@@ -21,6 +22,26 @@ class DeviceWorkspace {
 
  private:
   std::vector<std::byte> memory_;
+};
+
+// Address space that costs memory only where it is touched. Unless `usable`, a touch crashes.
+class Mapping {
+ public:
+  Mapping(std::size_t bytes, bool usable)
+      : bytes_(bytes + 1),
+        data_(mmap(nullptr, bytes_, usable ? PROT_READ | PROT_WRITE : PROT_NONE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+  }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() { munmap(data_, bytes_); }
+
+  void* data() const { return data_; }
+
+ private:
+  std::size_t bytes_;
+  void* data_;
 };
 
 inline void run_conv(const ConvProblem& problem, ConvResults& results,
