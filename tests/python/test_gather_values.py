@@ -186,3 +186,20 @@ def test_the_portable_path_in_chunks(device, variant, monkeypatch):
     monkeypatch.setattr(_portable, "CHUNK_ELEMENTS", 200)
     with force_portable():
         make_call(variant, device).check()
+
+
+@pytest.mark.large
+def test_the_far_end_of_a_value_beyond_32_bits(device):
+    pixels, heads, channels = 2**16 + 2, 2**10, 32
+    call = attention_call(
+        device, torch.bfloat16, batch=1, shapes=[(1, 2)], groups=heads, channels=32
+    )
+    tail, locations, weights = call.tensors
+    value = tail.new_zeros(1, pixels, heads, channels)
+    value[:, -2:] = tail
+    value.requires_grad_()
+    both = [torch.cat([torch.zeros_like(tensor), tensor], 3) for tensor in (locations, weights)]
+    output = deformkit.multi_scale_deform_attn(value, [(256, 256), (1, 2)], *both)
+    (gradient,) = torch.autograd.grad(output, value, call.grad_output)
+    assert value[:, :-2].numel() >= 2**31
+    call.check({"output": output, "grad_value": gradient[:, -2:]})

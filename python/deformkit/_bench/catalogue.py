@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from deformkit._bench.case import Case
 from deformkit._bench.conv import ConvCase
+from deformkit._bench.gather import AggregateCase, AttentionCase
 
 GROUP_TITLES = {
     "one": "layers with one offset group",
@@ -13,6 +14,8 @@ GROUP_TITLES = {
     "unusual": "unusual kernels, channel counts and sizes",
     "offsets": "zero, smooth and huge offsets, in place of random ones",
     "1d-3d": "1D and 3D convolutions",
+    "aggregation": "the DCNv3 aggregations of InternImage-T",
+    "attention": "multi-scale deformable attention",
     "large": "a layer whose column buffer would pass 2^31 elements",
 }
 
@@ -34,6 +37,9 @@ _LAYERS = (
 )
 DEFAULT_GROUPS = tuple(dict.fromkeys(layer.group for layer in _LAYERS))
 
+# Deformable DETR's feature maps for an image of 800x1333.
+_DETR_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
+
 CASES: tuple[Case, ...] = (
     *_LAYERS,
     ConvCase("kernel-1", "unusual", 1, 256, 256, (56, 56), kernel=1),
@@ -50,5 +56,8 @@ CASES: tuple[Case, ...] = (
     ),
     ConvCase("conv1d", "1d-3d", 8, 256, 256, (4096,)),
     ConvCase("conv3d", "1d-3d", 1, 32, 32, (32, 32, 32)),
+    *(AggregateCase(f"intern-{n}", "aggregation", 8, n, 224 // n) for n in (56, 28, 14, 7)),
+    AttentionCase("encoder", "attention", 1, _DETR_LEVELS),
+    AttentionCase("decoder", "attention", 1, _DETR_LEVELS, queries=300),
     ConvCase("restore-23", "large", 23, 160, 64, (256, 256), offset_groups=8),
 )

@@ -10,6 +10,7 @@ from deformkit._bench.case import FORWARD, OURS, PASSES
 from deformkit._bench.catalogue import CASES, DEFAULT_GROUPS
 from deformkit._bench.conv import DENSE, ConvCase
 from deformkit._bench.conv_peers import ONNX_RUNTIME, TORCHVISION
+from deformkit._bench.gather import GRID_SAMPLE
 from deformkit._bench.machine import has_bfloat16_dot_product
 from deformkit._bench.results import MIB, CaseResult, Verdict
 
@@ -119,6 +120,10 @@ def _targets() -> list[Target]:
         Target(dense, ["many"], over_dense, (3, 4), each=True),
         Target(dense, ["conv1d"], over_dense, (1.3, math.inf)),
         Target(dense, ["conv3d"], over_dense, (2.5, 3)),
+        *(
+            Target("speed-up over grid_sample", [where], speedup(GRID_SAMPLE), (15, 8), False, True)
+            for where in ("encoder", "aggregation")
+        ),
         Target("time / own forward", ["grouped"], _over_own_forward, (None, 4)),
         Target("speed-up over ONNX Runtime", ["grouped"], speedup(ONNX_RUNTIME), (5, None), False),
         Target(
