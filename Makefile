@@ -134,6 +134,11 @@ test-clang: $(call packages,cmake) ## Run them built by clang, as another projec
 	$(CTEST) --test-dir build/clang/deformkit/tests/cpp
 	build/clang/example/find_shift
 
+.PHONY: test-wide
+test-wide: $(call packages,cmake) ## Run them with AVX-512's vector widths, built from AVX2
+	$(call configure,wide) -S . -DDEFORMKIT_SIMULATE_AVX512=ON
+	export DEFORMKIT_CPU_ISA=avx512 GTEST_FILTER='*/avx512*' && $(call test_cpu_library,wide)
+
 ARM_TOOLCHAIN := --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
 build/arm-gtest/installed: | $(call packages,cmake)
 	cmake -S /usr/src/googletest -B $(@D) --log-level=WARNING $(ARM_TOOLCHAIN) -DBUILD_GMOCK=OFF \
@@ -202,7 +207,7 @@ format: $(call packages,lint) ## Format every source file
 	@clang-format -i $(CPP_SOURCES)
 
 .PHONY: check-all
-check-all: lint test test-large test-mmcv test-sanitize test-tsan test-clang test-arm test-old-cpus test-cuda-archs test-cuda-old ## Run the linters and all the tests above
+check-all: lint test test-large test-mmcv test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus test-cuda-archs test-cuda-old ## Run the linters and all the tests above
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

@@ -23,13 +23,16 @@ int64_t band_pixels(const BackwardPlan& plan) {
 
 // What a task spills for one pixel if all its samples leave the band.
 int64_t spill_bytes_per_pixel(const BackwardPlan& plan) {
-  int64_t bytes = 0;
-  // A ragged strip is narrower than the first but may have more pieces: one of each width at most.
   const int64_t head = int64_t{sizeof(SpilledSample)} + plan.shape.corners() * plan.real_bytes;
-  plan.channels.strip(0).for_each_piece(
-      [&](const Piece& piece) { bytes += head + piece.width * plan.real_bytes; });
-  if (!plan.channels.uniform()) bytes += 6 * head;
-  return capped_product(capped_product(bytes, plan.part_strips), plan.shape.taps());
+  int64_t most = 0;
+  // Every strip is like the first or the last. The last may be narrower, yet have more pieces.
+  for (const int64_t index : {int64_t{0}, plan.channels.strips() - 1}) {
+    int64_t bytes = 0;
+    plan.channels.strip(index).for_each_piece(
+        [&](const Piece& piece) { bytes += head + piece.width * plan.real_bytes; });
+    most = larger(most, bytes);
+  }
+  return capped_product(capped_product(most, plan.part_strips), plan.shape.taps());
 }
 
 void size_rounds(BackwardPlan& plan) {
@@ -118,13 +121,13 @@ double estimated_cycles(const BackwardPlan& plan) {
   return task * as_real(ceil_div(plan.tasks(), plan.workers)) + as_real(rounds) * kBarrierCycles;
 }
 
-// Three padded images or a chunk of small ones, twice the weights, and 2 MiB per thread.
+// Three padded images or a few MiB of small ones, twice the weights, and 2 MiB per thread.
 double scratch_allowance(const ConvPlan& plan) {
-  const double position = as_real(plan.channels.columns() * plan.real_bytes);
-  const double images =
-      std::max(3 * as_real(plan.staged.image_positions), 2 * as_real(plan.staged.plane_positions));
-  return position * images +
-         2 * as_real(plan.forward_weight_elements()) * as_real(plan.real_bytes) +
+  const ConvShape& shape = plan.shape;
+  const double image =
+      as_real(plan.channels.columns() * plan.real_bytes) * as_real(plan.staged.image_positions);
+  const double weights = as_real(shape.out_channels * shape.group_inputs() * shape.taps());
+  return std::max(3 * image, as_real(4 * kMiB)) + 2 * weights * as_real(plan.real_bytes) +
          as_real(plan.workers * 2 * kMiB);
 }
 
@@ -165,6 +168,11 @@ void consider_splits(BackwardPlan plan, BestPlan& best) {
     plan.part_strips = ceil_div(strips, parts);
     best.consider(plan);
     if (parts >= strips) break;
+  }
+  // Each band sums a whole grad_weight, so large weights may have to leave workers idle.
+  while (plan.bands > 1 && !best.within_allowance()) {
+    plan.bands /= 2;
+    best.consider(plan);
   }
   // More tasks than workers, for smaller sums or a better balance.
   plan.bands = 1;

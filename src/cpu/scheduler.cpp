@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <new>
 
 namespace deformkit::cpu {
@@ -25,7 +26,14 @@ void Scheduler::run(int64_t tasks, const Task& task) const {
     const Range share = even_part(tasks, workers, worker);
     new (queues + worker) Queue{share.begin, share.end};
   }
+  // Rounding and the flushing of denormals are settings of a thread. Every worker takes the
+  // caller's, or results would depend on who ran a task.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
   const auto work = [&](int worker) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
     for (int step = 0; step < workers; ++step) {
       Queue& queue = queues[(worker + step) % workers];
       while (queue.next.load(std::memory_order_relaxed) < queue.end) {
@@ -33,6 +41,7 @@ void Scheduler::run(int64_t tasks, const Task& task) const {
         if (index < queue.end) task(index, worker);
       }
     }
+    std::fesetenv(&own);
   };
   parallel_for_(workers, std::cref(work));
 }

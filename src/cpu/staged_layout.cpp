@@ -21,6 +21,7 @@ StagedLayout make_staged_layout(const ConvShape& shape, int64_t most_positions) 
     layout.image_positions *= shape.axes[axis].input + 1;
   }
   layout.images = larger(smaller(most_positions / layout.image_positions, shape.batch), 1);
+  if (shape.batch == 0) return layout;
   layout.plane_positions = round_up(layout.origin() + layout.images * layout.image_positions,
                                     kCacheLine / int64_t{sizeof(float)});
   return layout;

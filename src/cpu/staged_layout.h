@@ -23,7 +23,7 @@ struct StagedLayout {
   int64_t position(const ConvShape& shape, int64_t pixel) const;
 };
 
-// Stacks as many images as fit `most_positions`, and at least one.
+// Stacks as many images as fit `most_positions`, and at least one. An empty batch has no planes.
 StagedLayout make_staged_layout(const ConvShape& shape, int64_t most_positions);
 
 }  // namespace deformkit::cpu

@@ -1,4 +1,5 @@
 // The kernels against the fp64 reference, on every instruction set and under every kind of plan.
+#include <cfenv>
 #include <cmath>
 #include <set>
 
@@ -97,6 +98,44 @@ TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {
 TEST_P(ConvKernels, MatchTheReferenceWithMoreOutputsThanOneTileHolds) {
   Random random(2);
   EXPECT_EQ(mismatch(make_problem(same_size_3x3(4, 1700, 5), random), machine(1)), "");
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWhenEverySampleOfRaggedGroupsLeavesItsBand) {
+  Random random(4);
+  constexpr int64_t kSize = 32;
+  ConvCase test_case = same_size_3x3(240, 30, kSize);
+  test_case.groups = 30;
+  ConvProblem problem = make_problem(test_case, random);
+  // The offsets turn the image upside down.
+  std::vector<double> offsets = problem.offset.values();
+  for (int64_t index = 0; index < std::ssize(offsets); ++index) {
+    const int64_t line = index / kSize % kSize;
+    const bool vertical = index / (kSize * kSize) % 2 == 0;
+    if (vertical) offsets[index] = static_cast<double>(kSize - 1 - 2 * line);
+  }
+  problem.offset.assign(offsets);
+  EXPECT_EQ(mismatch(problem, machine(4)), "");
+}
+
+TEST_P(ConvKernels, RoundAsTheCallingThreadDoes) {
+  Random random(5);
+  const ConvProblem problem = make_problem(same_size_3x3(8, 8, 16), random);
+  const auto output = [&](int callers_mode, int workers_mode) {
+    ConvResults results(problem);
+    const Plans plans = make_plans(problem, results, machine(2));
+    std::fesetround(callers_mode);
+    run_plans(plans, problem, results, [&](int jobs, const std::function<void(int)>& job) {
+      on_real_threads(jobs, [&](int index) {
+        std::fesetround(workers_mode);
+        job(index);
+        EXPECT_EQ(std::fegetround(), workers_mode);
+      });
+    });
+    std::fesetround(FE_TONEAREST);
+    return results.output.values();
+  };
+  EXPECT_EQ(output(FE_TONEAREST, FE_UPWARD), output(FE_TONEAREST, FE_TONEAREST));
+  EXPECT_NE(output(FE_UPWARD, FE_TONEAREST), output(FE_TONEAREST, FE_TONEAREST));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenCoordinatesPass32Bits) {

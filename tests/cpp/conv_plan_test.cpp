@@ -92,13 +92,11 @@ std::vector<int64_t> task_sizes(const cpu::BackwardPlan& plan) {
   return sizes;
 }
 
-// Three padded images or 4 MiB of small ones for every eight threads, twice the weights, and 2 MiB
-// per thread.
+// Three padded images or 4 MiB of small ones, twice the weights, and 2 MiB per thread.
 int64_t scratch_bound(const ConvShape& shape, int threads) {
   const int64_t image = shape.in_channels * (shape.axes[0].input + 2) * (shape.axes[1].input + 2);
   const int64_t weights = shape.out_channels * shape.group_inputs() * shape.taps();
-  return std::max(3 * image * 4, 4 * kMiB * ceil_div(threads, 8)) + 2 * weights * 4 +
-         2 * kMiB * threads;
+  return std::max(3 * image * 4, 4 * kMiB) + 2 * weights * 4 + 2 * kMiB * threads;
 }
 
 class ConvPlans : public ::testing::TestWithParam<Layer> {};
@@ -166,6 +164,53 @@ TEST(ConvPlan, OfALayerWhoseColumnBufferWouldPass32BitsIsSmall) {
     EXPECT_LE(cpu::plan_forward(shape, machine).workspace_bytes, 96 * kMiB);
     EXPECT_LE(cpu::plan_backward(shape, {}, machine).workspace_bytes, 160 * kMiB);
   }
+}
+
+TEST(ConvPlan, LeavesWorkersIdleRatherThanCopyLargeWeightsForEach) {
+  for (const int threads : {16, 64}) {
+    for (const int64_t patch : {16, 32}) {
+      const ConvShape shape = shape_of({"", 1, 3, 1024, 224, 224, patch, patch, 1, 1});
+      for (const cpu::Machine& machine : machines(threads)) {
+        const auto plan = cpu::plan_backward(shape, {}, machine);
+        EXPECT_LE(plan.workspace_bytes, scratch_bound(shape, threads)) << describe(plan);
+      }
+    }
+  }
+}
+
+TEST(ConvPlan, OfAnEmptyBatchStagesNothing) {
+  const ConvShape shape = shape_of({"", 0, 64, 64, 4096, 4096, 3, 1, 1, 1});
+  EXPECT_LE(cpu::plan_forward(shape, {}).workspace_bytes, 2 * kMiB);
+  EXPECT_LE(cpu::plan_backward(shape, {}, {}).workspace_bytes, 2 * kMiB);
+}
+
+// What the task of `part` spills in a round if every sample leaves its band.
+int64_t largest_spill(const cpu::BackwardPlan& plan, int64_t part) {
+  int64_t bytes = 0;
+  for (int64_t index = plan.strips_of(part).begin; index < plan.strips_of(part).end; ++index) {
+    plan.channels.strip(index).for_each_piece([&](const cpu::Piece& piece) {
+      bytes += int64_t{sizeof(cpu::SpilledSample)} + (4 + piece.width) * plan.real_bytes;
+    });
+  }
+  return cpu::kCacheLine + bytes * plan.shape.taps() * plan.round_pixels;
+}
+
+TEST(ConvPlan, HasRoomToSpillEverySampleWhateverTheChannels) {
+  int spilling = 0;
+  for (const int64_t group_inputs : {1, 3, 8, 16}) {
+    for (int64_t groups = 1; groups <= 130; ++groups) {
+      for (const int64_t weight_groups : {int64_t{1}, groups}) {
+        const Layer layer{"", 1, groups * group_inputs, groups, 32, 32, 3, 1, weight_groups, 1};
+        for (const cpu::Machine& machine : machines(4)) {
+          const auto plan = cpu::plan_backward(shape_of(layer), {}, machine);
+          for (int64_t part = 0; plan.spills && part < plan.parts(); ++part, ++spilling) {
+            ASSERT_LE(largest_spill(plan, part), plan.spill_bytes) << describe(plan);
+          }
+        }
+      }
+    }
+  }
+  EXPECT_GT(spilling, 1000);
 }
 
 TEST(ConvPlan, FollowsTheCacheSizes) {
