@@ -74,7 +74,8 @@ def test_a_compiled_call_reports_bad_sizes(device):
 
 
 def export(layer, input, strict=False):
-    axes = {axis: Dim(f"axis{axis}", min=4) for axis in range(2, input.dim())}
+    # PyTorch 2.10 cannot export a conv1d, here the predictor, for a length without a bound.
+    axes = {axis: Dim(f"axis{axis}", min=4, max=4096) for axis in range(2, input.dim())}
     shapes = [{0: Dim("batch"), **axes}]
     return torch.export.export(layer, (input,), dynamic_shapes=shapes, strict=strict)
 
