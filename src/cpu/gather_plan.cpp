@@ -9,8 +9,8 @@
 namespace deformkit::cpu {
 namespace {
 
-// With about 130 bytes of tables a sample, this fills half of a small L1.
-constexpr int64_t kTileSamples = 144;
+// With about 110 bytes of tables a sample, this stays within a small L1.
+constexpr int64_t kTileSamples = 224;
 constexpr int64_t kTileChannels = 2048;
 
 // A copy costs about as much as one sample per pixel. It pays once pixels are read often, because
@@ -116,8 +116,10 @@ GatherPlan plan_gather(const GatherShape& shape, const GatherTensor& value,
                   .isa = machine.isa,
                   .is_backward = wanted.has_value(),
                   .wanted = wanted.value_or(GatherWanted())};
-  plan.tile_queries =
-      larger(smaller(kTileSamples / shape.points(), kTileChannels / shape.channels), 1);
+  const int64_t queries = larger(shape.queries(), 1);
+  const int64_t most =
+      smaller(ceil_div(kTileSamples, shape.points()), ceil_div(kTileChannels, shape.channels));
+  plan.tile_queries = ceil_div(queries, ceil_div(queries, most));
   plan.tile_samples = round_up(plan.tile_queries * shape.points(), kSampleGranule);
   plan.plane_bytes =
       round_up((kSpareRows + shape.pixels) * shape.channels * real_bytes(shape), kCacheLine);

@@ -43,6 +43,7 @@ template <class Real>
 struct GatherSample {
   int64_t pixel = 0;     // Of corner 0, whether or not it exists.
   unsigned corners = 0;  // A bit for each that does.
+  int64_t map_width = 0;
   Real fraction[2] = {};
   Real presence = 0;
   Real weight = 0;
@@ -102,6 +103,7 @@ struct GatherSampler {
     const auto found = locate<2>(base, offset, anchor.size, edge_gradient);
     GatherSample<Real> result{0,
                               0,
+                              anchor.size[1],
                               {found.fraction[0], found.fraction[1]},
                               found.presence,
                               weights.elements().convert(raw[2])};
@@ -114,8 +116,8 @@ struct GatherSampler {
     return result;
   }
 
-  // Point `first + owner`, which lane `owner` of the team holds. The whole warp must make the call.
-  DEFORMKIT_DEVICE SharedSample<Real> share(const GatherSample<Real>& own, int64_t first, int owner,
+  // The point that lane `owner` of the team holds. The whole warp must make the call.
+  DEFORMKIT_DEVICE SharedSample<Real> share(const GatherSample<Real>& own, int owner,
                                             const GatherRecord& record,
                                             const PixelLayout& pixels) const {
     const int lane = (lane_index() & -lanes) + owner;
@@ -129,7 +131,7 @@ struct GatherSampler {
     shared.footprint.fraction[1] = shuffle(own.fraction[0], lane);
     shared.footprint.fraction[2] = shuffle(own.fraction[1], lane);
     shared.layout.data = pixels.data;
-    shared.layout.spatial[1] = anchors[first + owner].size[1] * pixels.pixel_stride;
+    shared.layout.spatial[1] = shuffle(own.map_width, lane) * pixels.pixel_stride;
     shared.layout.spatial[2] = pixels.pixel_stride;
     return shared;
   }
@@ -169,7 +171,7 @@ struct GatherForward {
         const GatherSample<Real> own = sampler.sample(record, first + sampler.own_lane());
         DEFORMKIT_NO_UNROLL
         for (int owner = 0; owner < sampler.round_size(first); ++owner) {
-          const SharedSample<Real> sample = sampler.share(own, first, owner, record, value);
+          const SharedSample<Real> sample = sampler.share(own, owner, record, value);
           load_corners<T>(sample, channel, sampler.channels).blend(sample.footprint, 0, sums);
         }
       }
@@ -232,7 +234,7 @@ struct GatherDots {
     }
     DEFORMKIT_NO_UNROLL
     for (int owner = 0; owner < sampler.round_size(first); ++owner) {
-      const SharedSample<Real> sample = sampler.share(own, first, owner, record, value);
+      const SharedSample<Real> sample = sampler.share(own, owner, record, value);
       Real dots[kCorners] = {};
       load_corners<T>(sample, channel, sampler.channels).dot(pull, 0, dots);
       DEFORMKIT_UNROLL
@@ -274,41 +276,39 @@ struct GatherScatter {
 
   DEFORMKIT_DEVICE void run(int64_t block) const {
     const GatherRecord record = sampler.own_record(block);
-    const int64_t grad_start = grad_output.index(record);
+    const int width = vector_atomics ? 4 : 1;
     Adder<Real> adder(sums);
     adder.select(record.image);
     DEFORMKIT_NO_UNROLL
     for (int64_t first = 0; first < sampler.points; first += sampler.lanes) {
       const GatherSample<Real> own = sampler.sample(record, first + sampler.own_lane());
       DEFORMKIT_NO_UNROLL
-      for (int owner = 0; owner < sampler.round_size(first); ++owner) {
-        const SharedSample<Real> sample = sampler.share(own, first, owner, record, layout);
-        if (sample.footprint.corners != 0) scatter(adder, sample, grad_start);
+      for (int64_t start = 0; start < sampler.channels; start += sampler.lanes * width) {
+        const int64_t channel = start + sampler.own_lane() * width;
+        const int64_t index = grad_output.index(record) + channel * grad_output.strides[1];
+        Real pulls[4] = {};
+        DEFORMKIT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if (i >= width || channel >= sampler.channels) continue;
+          pulls[i] = grad_output.elements().template load<Real>(index + i * grad_output.strides[1]);
+        }
+        DEFORMKIT_NO_UNROLL
+        for (int owner = 0; owner < sampler.round_size(first); ++owner) {
+          const SharedSample<Real> sample = sampler.share(own, owner, record, layout);
+          if (channel < sampler.channels) scatter(adder, sample, channel, pulls);
+        }
       }
     }
   }
 
   DEFORMKIT_DEVICE void scatter(Adder<Real>& adder, const SharedSample<Real>& sample,
-                                int64_t grad_start) const {
-    const int width = vector_atomics ? 4 : 1;
-    DEFORMKIT_NO_UNROLL
-    for (int64_t channel = sampler.own_lane() * width; channel < sampler.channels;
-         channel += sampler.lanes * width) {
-      if constexpr (std::is_same_v<Real, float>) {
-        if (vector_atomics) {
-          const float pulls[] = {pull(grad_start, channel), pull(grad_start, channel + 1),
-                                 pull(grad_start, channel + 2), pull(grad_start, channel + 3)};
-          scatter_sample(adder, sample.footprint, sample.layout, channel, pulls);
-          continue;
-        }
+                                int64_t channel, const Real (&pulls)[4]) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (vector_atomics) {
+        return scatter_sample(adder, sample.footprint, sample.layout, channel, pulls);
       }
-      scatter_sample(adder, sample.footprint, sample.layout, channel, pull(grad_start, channel));
     }
-  }
-
-  DEFORMKIT_DEVICE Real pull(int64_t grad_start, int64_t channel) const {
-    return grad_output.elements().template load<Real>(grad_start +
-                                                      channel * grad_output.strides[1]);
+    scatter_sample(adder, sample.footprint, sample.layout, channel, pulls[0]);
   }
 };
 

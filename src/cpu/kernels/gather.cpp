@@ -29,13 +29,16 @@ class GatherTask {
         scratch_(job.workspace + plan_.regions.workers + worker * plan_.worker_bytes),
         own_(task_records(plan_, task, plan_.shape.queries())),
         tile_(plan_, scratch_) {
-    clear(scratch_, plan_.worker_regions.channels);
+    // What is read before it is written: attention's origins, and the samples that pad a vector.
+    clear(tile_.origins, plan_.worker_regions.cells - plan_.worker_regions.origins);
+    clear(tile_.coordinates, 2 * tile_.stride);
+    clear(tile_.weights, tile_.stride);
   }
 
   void forward() {
     const Pixels value = value_pixels();
     for_each_tile([&](const Records& queries) {
-      const Lookahead lookahead = next_reads(queries);
+      const RecordLookahead lookahead = next_reads(queries);
       visit_corners(value, true, [&](auto block, int64_t channel) {
         block.blend(tile_, value.first, channel, lookahead);
       });
@@ -49,14 +52,15 @@ class GatherTask {
     for_each_tile([&](const Records& queries) {
       read_records(tensors_.output, queries, tile_.outputs);
       if (wanted.dots()) {
-        const Lookahead lookahead = next_reads(queries);
+        const RecordLookahead lookahead = next_reads(queries);
         clear(tile_.dots, 4 * tile_.stride);
         visit_corners(value, true, [&](auto block, int64_t channel) {
           block.dot(tile_, value.first, channel, lookahead);
         });
       }
       if (wanted.value) {
-        const Lookahead lookahead = wanted.dots() ? next_writes(queries) : next_reads(queries);
+        const RecordLookahead lookahead =
+            wanted.dots() ? next_writes(queries) : next_reads(queries);
         const Pixels target = plane_pixels(sums);
         // Corners that were found in one plane serve any other.
         const bool anew = !wanted.dots() || !value.is_plane;
@@ -75,12 +79,12 @@ class GatherTask {
 
  private:
   // The next tile's inputs, and as many of the pixels that the next task will stage.
-  Lookahead next_reads(const Records& queries) const {
+  RecordLookahead next_reads(const Records& queries) const {
     const bool last_group = own_.group + 1 == plan_.shape.groups;
     const int64_t next_image = own_.image + (last_group ? 1 : 0);
     const int64_t next_group = last_group ? 0 : own_.group + 1;
     const bool last_tile = queries.items.end == plan_.shape.queries();
-    Lookahead lookahead;
+    RecordLookahead lookahead(this);
     for (const GatherTensor* tensor :
          {&tensors_.coordinates, &tensors_.weights, &tensors_.output}) {
       lookahead.add(*tensor, last_tile ? next_image : own_.image, last_tile ? 0 : queries.items.end,
@@ -93,8 +97,8 @@ class GatherTask {
   }
 
   // This tile's gradients, and as many of the pixels that this task will end by writing.
-  Lookahead next_writes(const Records& queries) const {
-    Lookahead lookahead;
+  RecordLookahead next_writes(const Records& queries) const {
+    RecordLookahead lookahead(this);
     const auto add = [&](bool wanted, const GatherTensor& tensor) {
       if (wanted) lookahead.add(tensor, own_.image, queries.items.begin, own_.group);
     };

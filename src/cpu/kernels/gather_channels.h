@@ -13,10 +13,27 @@ struct ChannelBlock {
   static constexpr int kVectors = Width / kWide;
   using V = Vec<Real, kWide>;
 
-  static DEFORMKIT_INLINE Real* pixel(const GatherTile<Real>& tile, std::uintptr_t first,
-                                      int corner, int64_t sample) {
-    const auto* corners = reinterpret_cast<const Corner*>(tile.corners);
-    return reinterpret_cast<Real*>(first + corners[corner * tile.stride + sample]);
+  // The block's vectors in any pixel.
+  struct Vectors {
+    std::uintptr_t starts[kVectors];
+
+    DEFORMKIT_INLINE Vectors(std::uintptr_t first, int64_t channel) {
+      DEFORMKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        starts[v] = first + (channel + v * kWide) * sizeof(Real);
+        // Starts that the compiler cannot relate save it an addition for each corner.
+        if constexpr (kVectors == 2) asm("" : "+r"(starts[v]));
+      }
+    }
+
+    DEFORMKIT_INLINE Real* at(Corner distance, int v) const {
+      return reinterpret_cast<Real*>(starts[v] + distance);
+    }
+  };
+
+  static DEFORMKIT_INLINE Corner distance(const GatherTile<Real>& tile, int corner,
+                                          int64_t sample) {
+    return reinterpret_cast<const Corner*>(tile.corners)[corner * tile.stride + sample];
   }
 
   static DEFORMKIT_INLINE void load_query(const GatherTile<Real>& tile, int64_t query,
@@ -29,21 +46,21 @@ struct ChannelBlock {
 
   // Sets the outputs to the sum of their corners.
   static DEFORMKIT_NOINLINE void blend(const GatherTile<Real> tile, std::uintptr_t first,
-                                       int64_t channel, const Lookahead& lookahead) {
+                                       int64_t channel, const RecordLookahead& lookahead) {
     // Eight sums keep two multipliers busy through four cycles of latency.
     constexpr int kSets = kVectors > 2 ? 2 : 4;
-    first += channel * sizeof(Real);
+    const Vectors vectors(first, channel);
     for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
       lookahead.fetch(query);
       V sums[kSets][kVectors] = {};
       for (const int64_t end = sample + tile.points; sample < end; ++sample) {
         DEFORMKIT_UNROLL
         for (int corner = 0; corner < 4; ++corner) {
-          const Real* values = pixel(tile, first, corner, sample);
+          const Corner pixel = distance(tile, corner, sample);
           const V weight = broadcast<kWide>(tile.corner_weights[corner * tile.stride + sample]);
           DEFORMKIT_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            sums[corner % kSets][v] += weight * load<kWide>(values + v * kWide);
+            sums[corner % kSets][v] += weight * load<kWide>(vectors.at(pixel, v));
           }
         }
       }
@@ -58,8 +75,8 @@ struct ChannelBlock {
 
   // Adds the outputs' gradients to their corners.
   static DEFORMKIT_NOINLINE void scatter(const GatherTile<Real> tile, std::uintptr_t first,
-                                         int64_t channel, const Lookahead& lookahead) {
-    first += channel * sizeof(Real);
+                                         int64_t channel, const RecordLookahead& lookahead) {
+    const Vectors vectors(first, channel);
     for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
       lookahead.fetch(query);
       V pull[kVectors];
@@ -67,11 +84,11 @@ struct ChannelBlock {
       for (const int64_t end = sample + tile.points; sample < end; ++sample) {
         DEFORMKIT_UNROLL
         for (int corner = 0; corner < 4; ++corner) {
-          Real* sums = pixel(tile, first, corner, sample);
+          const Corner pixel = distance(tile, corner, sample);
           const V weight = broadcast<kWide>(tile.corner_weights[corner * tile.stride + sample]);
           DEFORMKIT_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            store(sums + v * kWide, load<kWide>(sums + v * kWide) + weight * pull[v]);
+            store(vectors.at(pixel, v), load<kWide>(vectors.at(pixel, v)) + weight * pull[v]);
           }
         }
       }
@@ -80,8 +97,8 @@ struct ChannelBlock {
 
   // Adds each corner's product with the output's gradient to the dots.
   static DEFORMKIT_NOINLINE void dot(const GatherTile<Real> tile, std::uintptr_t first,
-                                     int64_t channel, const Lookahead& lookahead) {
-    first += channel * sizeof(Real);
+                                     int64_t channel, const RecordLookahead& lookahead) {
+    const Vectors vectors(first, channel);
     for (int64_t query = 0, sample = 0; query < tile.queries; ++query) {
       lookahead.fetch(query);
       V pull[kVectors];
@@ -90,11 +107,11 @@ struct ChannelBlock {
         V products[4];
         DEFORMKIT_UNROLL
         for (int corner = 0; corner < 4; ++corner) {
-          const Real* values = pixel(tile, first, corner, sample);
-          products[corner] = pull[0] * load<kWide>(values);
+          const Corner pixel = distance(tile, corner, sample);
+          products[corner] = pull[0] * load<kWide>(vectors.at(pixel, 0));
           DEFORMKIT_UNROLL
           for (int v = 1; v < kVectors; ++v) {
-            products[corner] += pull[v] * load<kWide>(values + v * kWide);
+            products[corner] += pull[v] * load<kWide>(vectors.at(pixel, v));
           }
         }
         add_lane_sums(products, tile.dots + 4 * sample);

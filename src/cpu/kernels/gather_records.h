@@ -15,30 +15,36 @@ struct Records {
 
 // Records that will soon be needed. A group's lie too far apart for the hardware's prefetcher, and
 // fetching a tile's all at once only moves the wait, so the inner loops fetch a few for each query.
-class Lookahead {
+class RecordLookahead {
  public:
+  // A stream that is not used stays on a line that is cached anyway, and so needs no test.
+  DEFORMKIT_INLINE explicit RecordLookahead(const void* cached) {
+    const auto address = reinterpret_cast<std::uintptr_t>(cached);
+    for (Stream& stream : streams_) stream = {address, address, 0};
+  }
+
   // Records beyond the tensor do no harm.
   DEFORMKIT_INLINE void add(const GatherTensor& tensor, int64_t image, int64_t item,
                             int64_t group) {
     const auto size = static_cast<std::uintptr_t>(element_size(tensor.dtype));
-    streams_[count_++] = {
-        reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.record(image, item, group) * size,
-        tensor.column_stride * size, tensor.width() * size - 1};
+    const std::uintptr_t first =
+        reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.record(image, item, group) * size;
+    streams_[count_++] = {first, first + tensor.width() * size - 1, tensor.column_stride * size};
   }
 
   DEFORMKIT_INLINE void fetch(int64_t index) const {
-    for (int i = 0; i < count_; ++i) {
-      const std::uintptr_t first = streams_[i].first + index * streams_[i].step;
-      __builtin_prefetch(reinterpret_cast<const void*>(first));
-      __builtin_prefetch(reinterpret_cast<const void*>(first + streams_[i].last_byte));
+    DEFORMKIT_UNROLL
+    for (const Stream& stream : streams_) {
+      __builtin_prefetch(reinterpret_cast<const void*>(stream.first + index * stream.step));
+      __builtin_prefetch(reinterpret_cast<const void*>(stream.last + index * stream.step));
     }
   }
 
  private:
   struct Stream {
     std::uintptr_t first;
+    std::uintptr_t last;
     std::uintptr_t step;
-    std::uintptr_t last_byte;
   };
 
   Stream streams_[4];

@@ -16,7 +16,7 @@ struct Pixels {
 };
 
 // Samples are numbered query by query. A table's rows are `stride` long, and hold harmless values
-// from the last sample up to the next multiple of kSampleGranule.
+// from the last sample up to the end of its vector.
 template <class Real>
 struct GatherTile {
   int64_t queries;
@@ -53,7 +53,7 @@ struct GatherTile {
   }
 
   DEFORMKIT_INLINE int64_t padded_samples() const {
-    return (queries * points + kSampleGranule - 1) & -kSampleGranule;
+    return (queries * points + kLanes<float> - 1) & -kLanes<float>;
   }
 };
 
