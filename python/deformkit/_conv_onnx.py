@@ -70,7 +70,21 @@ def _traced_node_2d(graph: Any, *arguments: Any) -> Any:
     return graph.op("DeformConv", *values, **{f"{name}_i": v for name, v in attributes.items()})
 
 
-torch.onnx.register_custom_op_symbolic("deformkit::deform_conv2d", _traced_node_2d, 9)
+def recover_channels(graph: Any, leading_inputs: Sequence[Any]) -> None:
+    """The exporter loses count of the channels after torch.chunk, but the trace saw them."""
+    for value, traced in zip(leading_inputs, graph.original_node.inputs(), strict=False):
+        sizes = symbolic_helper._get_tensor_sizes(value) or [None] * 4
+        if sizes[1] is None:
+            sizes[1] = symbolic_helper._get_tensor_dim_size(traced, 1)
+            value.setType(traced.type().with_sizes(sizes))
+
+
+def _symbolic_2d(graph: Any, *arguments: Any) -> Any:
+    recover_channels(graph, arguments[:3])
+    return _traced_node_2d(graph, *arguments)
+
+
+torch.onnx.register_custom_op_symbolic("deformkit::deform_conv2d", _symbolic_2d, 9)
 
 
 def _as_one_row(*arguments: Any) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from conv_cases import RANKS, layer_input, make_call, packed_layer, small_call
+from deformkit import DeformConv2d
 from support import assert_near, jit
 
 # A machine that only checks the GPU kernels need not have these.
@@ -103,6 +104,17 @@ def test_a_program_that_was_exported_earlier(tmp_path):
     path = export(torch.export.export(model, (input,)), (), tmp_path)
     assert "DeformConv" in node_types(path)
     assert_near(run(path, input), model(input))
+
+
+def test_the_older_exporter_counts_the_channels_of_chunks(tmp_path):
+    class Chunked(DeformConv2d):
+        def forward(self, input):
+            first, second, mask = input.repeat(1, 3, 1, 1).chunk(3, 1)
+            return super().forward(input, torch.cat([first, second], 1), mask)
+
+    model, other = Chunked(4, 6, 1).eval(), layer_input(2, batch=2, grow=3)
+    path = export(model, (layer_input(2),), tmp_path, **dynamic(2, dynamo=False))
+    assert_near(run(path, other), model(other))
 
 
 def test_a_traced_module(tmp_path):

@@ -14,7 +14,7 @@ from torch.onnx import symbolic_helper
 
 from deformkit._checks import surely
 from deformkit._conv import call_conv2d
-from deformkit._conv_onnx import _traced_node_2d
+from deformkit._conv_onnx import _traced_node_2d, recover_channels
 from deformkit._patch import Patch, Undo, import_library, replace
 from deformkit.compat._precision import call_without_autocast, cast_like, coordinates_for
 
@@ -65,12 +65,7 @@ def _backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 def _traced_node(graph: Any, *arguments: Any) -> Any:
     """The DeformConv node, for the TorchScript-based ONNX exporter."""
     input, weight, offset, mask, bias = arguments[:5]
-    # The exporter loses count of the channels after torch.chunk, but the trace saw them.
-    for value, traced in zip(arguments[:3], graph.original_node.inputs(), strict=False):
-        sizes = symbolic_helper._get_tensor_sizes(value) or [None] * 4
-        if sizes[1] is None:
-            sizes[1] = symbolic_helper._get_tensor_dim_size(traced, 1)
-            value.setType(traced.type().with_sizes(sizes))
+    recover_channels(graph, arguments[:3])
     numbers = [symbolic_helper._parse_arg(number, "i") for number in arguments[5:11]]
     if not symbolic_helper._parse_arg(arguments[-1], "b"):
         mask = symbolic_helper._optional_input_placeholder_tensor(graph)
