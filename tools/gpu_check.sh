@@ -14,7 +14,7 @@ python=$(command -v "${PYTHON:-python3}") || { echo "${PYTHON:-python3} was not 
 time_limit=${TIME_LIMIT:-570}
 cd "$(dirname "$0")/.." || exit 2
 work=$(mktemp -d) || exit 2
-trap 'rm -rf "$work"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null; wait; rm -rf "$work"' EXIT
 names=()
 
 export PATH=${python%/*}:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
@@ -29,7 +29,9 @@ start() {
   names+=("$name")
   echo "[${SECONDS} s] $name"
   {
-    timeout --kill-after=5 $((seconds > 0 ? seconds : 1)) "${@:3}" >"$work/$name.log" 2>&1
+    timeout --kill-after=5 $((seconds > 0 ? seconds : 1)) "${@:3}" >"$work/$name.log" 2>&1 &
+    trap 'kill $!' TERM # timeout has a process group of its own, which Ctrl-C does not reach.
+    wait $!
     case $? in
       0) verdict=passed ;;
       124) verdict="FAILED: out of time" ;;
