@@ -207,7 +207,9 @@ format: $(call packages,lint) ## Format every source file
 	@clang-format -i $(CPP_SOURCES)
 
 .PHONY: check-all
-check-all: lint test test-large test-mmcv test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus test-cuda-archs test-cuda-old ## Run the linters and all the tests above
+check-all: lint test test-large test-mmcv ## Run the linters and all the tests above
+check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
+check-all: test-cuda-archs test-cuda-old
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

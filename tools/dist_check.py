@@ -89,8 +89,7 @@ def check_all(clone: Path, pytest_arguments: list[str]) -> None:
 
     announce("Installing the sdist, built in isolation")
     python = new_environment("from-sdist")
-    with tarfile.open(sdist) as source:
-        source.extractall("unpacked", filter="data")
+    shutil.unpack_archive(sdist, "unpacked")  # uv would unpack it out of ccache's reach.
     install(python, BUILD_FOLDER, *Path("unpacked").absolute().iterdir())
     run_main_job(python)
 
@@ -118,6 +117,7 @@ def main() -> None:
         os.chdir(folder)
         # Every build happens below the folder, where ccache can ignore its place.
         os.environ.update(TMPDIR=folder, CCACHE_BASEDIR=folder, UV_SYSTEM_CERTS="1")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each start would compile PyTorch anew.
         run("git", "clone", "--quiet", CHECKOUT, "clone")
         check_all(Path("clone").absolute(), sys.argv[1:])
 

@@ -15,7 +15,8 @@ PAGE = Path(__file__).resolve().parents[2] / "docs/api.md"
 def public_modules():
     root = Path(deformkit.__file__).parent
     for path in sorted(root.rglob("*.py")):
-        parts = [part for part in path.relative_to(root).with_suffix("").parts if part != "__init__"]
+        module = path.parent if path.stem == "__init__" else path.with_suffix("")
+        parts = module.relative_to(root).parts
         if not any(part.startswith("_") for part in parts):
             yield ".".join(["deformkit", *parts])
 
