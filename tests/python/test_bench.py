@@ -14,7 +14,7 @@ import torch
 from bench_fakes import SCRATCH_MIB, Doubling
 from deformkit.__main__ import _main
 from deformkit._bench import cli, report, variants
-from deformkit._bench.case import FORWARD, OURS, PASSES, TRAINING, Settings
+from deformkit._bench.case import FORWARD, OURS, PASSES, TRAINING, Settings, is_installed
 from deformkit._bench.catalogue import CASES
 from deformkit._bench.conv import ConvCase
 from deformkit._bench.measure import Bench, Effort, Variant
@@ -171,3 +171,12 @@ def test_command_refuses_bad_flags(flags, message, capsys):
         _main(["bench", *flags.split()])
     assert exit.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_peer_without_its_kernels_is_not_installed_and_never_imported(tmp_path, monkeypatch):
+    (tmp_path / "lite").mkdir()
+    for module in ("__init__", "ops"):
+        (tmp_path / f"lite/{module}.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = "lite", "lite.ops", "lite._ext", "absent.ops"
+    assert list(map(is_installed, names)) == [True, True, False, False]

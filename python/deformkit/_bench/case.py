@@ -1,5 +1,6 @@
 """What the benchmark needs to know about an operator. A new operator subclasses `Case`."""
 
+import importlib.machinery
 import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -32,6 +33,17 @@ class Settings:
         return getattr(torch, self.dtype)
 
 
+def is_installed(module: str) -> bool:
+    """Takes "package" or "package.module", and imports neither: a peer's import may crash."""
+    package, _, inner = module.partition(".")
+    spec = importlib.util.find_spec(package)
+    if spec and inner:
+        spec = importlib.machinery.PathFinder.find_spec(
+            module, spec.submodule_search_locations or []
+        )
+    return spec is not None
+
+
 @dataclass(frozen=True)
 class Contestant:
     """One library's way to compute a case."""
@@ -53,7 +65,7 @@ class Contestant:
         return bool(self.modules)
 
     def can_run(self, settings: Settings) -> bool:
-        return self.supports(settings) and all(map(importlib.util.find_spec, self.modules))
+        return self.supports(settings) and all(map(is_installed, self.modules))
 
 
 @dataclass(frozen=True)

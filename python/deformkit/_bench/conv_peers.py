@@ -117,7 +117,7 @@ PEERS = (
     Contestant(
         "mmcv",
         _mmcv,
-        ("mmcv",),
+        ("mmcv._ext",),  # mmcv-lite has the package, and no kernels.
         preloads=("mmcv.ops",),
         supports=lambda settings: settings.dtype != "bfloat16" and not settings.channels_last,
     ),
