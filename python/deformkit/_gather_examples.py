@@ -23,7 +23,8 @@ def aggregate_examples(noise: Noise) -> Iterator[tuple[Any, ...]]:
 def attention_examples(noise: Noise) -> Iterator[tuple[Any, ...]]:
     # With odd sizes, no location is the centre of a pixel, where the gradient jumps.
     sizes = [5, 7, 3, 3]
-    forms = ((None, sizes), (torch.tensor(sizes, device="cpu").view(2, 2), []))
+    shapes = torch.tensor(sizes, device="cpu").view(2, 2)
+    forms: list[tuple[Any, list[int]]] = [(None, sizes), (shapes, [])]
     for channels, levels in zip(_CHANNELS, forms, strict=True):
         tensors = (noise(2, 44, 2, channels), noise(2, 35, 2, 2, 3, 2) / 2, noise(2, 35, 2, 2, 3))
         yield (*tensors, *levels, True)
