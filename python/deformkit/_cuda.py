@@ -132,7 +132,8 @@ def _launch(op: Callable[..., Any], arguments: Sequence[Any], flags: tuple[bool,
     except RuntimeError as error:
         # The stable ABI drops the type, by which programs that shrink their batch know this error.
         if "out of memory" in str(error):
-            raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
+            hint = "If memory is free, the cause is an earlier CUDA error."
+            raise torch.OutOfMemoryError(f"CUDA out of memory. {error} {hint}") from None
         raise
 
 

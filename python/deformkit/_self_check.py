@@ -1,7 +1,8 @@
 """Compares an operator's CUDA kernels with the portable path, on the operator's own examples."""
 
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -86,15 +87,24 @@ def _run_apart(work: Callable[[], str | None], device: torch.device) -> str | No
     """
     stream, debug_mode = torch.cuda.current_stream(device), torch.cuda.get_sync_debug_mode()
 
-    def on_the_stream() -> str | None:
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            return work()
+    outcome: Future[str | None] = Future()
+
+    def on_the_stream() -> None:
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                found = work()
+            outcome.set_result(found)
+        except BaseException as error:
+            outcome.set_exception(error)
 
     try:
         if debug_mode:
             torch.cuda.set_sync_debug_mode(0)
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(on_the_stream).result()
+        # An executor would refuse the work once the main thread has returned.
+        thread = threading.Thread(target=on_the_stream)
+        thread.start()
+        thread.join()
+        return outcome.result()
     finally:
         if debug_mode:
             torch.cuda.set_sync_debug_mode(debug_mode)

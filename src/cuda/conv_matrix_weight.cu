@@ -116,7 +116,8 @@ struct MatrixWeightGradient {
     const int columns = tile.columns;
     for (int column = thread_index() / kTileRows; column < columns;
          column += kThreads / kTileRows) {
-      first[column * filter_size] += result(row, column);
+      // No other thread adds here. An atomic is faster, because nothing waits for its load.
+      atomic_add(first + column * filter_size, result(row, column));
     }
   }
 };

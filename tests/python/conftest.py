@@ -41,7 +41,7 @@ def device(pytestconfig):
     device = chosen_device(pytestconfig)
     if device.type == "cuda":
         # Dense convolutions serve as references, and default to TF32.
-        torch.backends.cudnn.conv.fp32_precision = "ieee"
+        torch.backends.cudnn.allow_tf32 = False
     return device
 
 

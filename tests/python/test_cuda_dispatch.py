@@ -192,6 +192,13 @@ def test_a_failure_is_raised_and_not_remembered(gpu, kernels, text, kind):
     check_both_passes(kernels)
 
 
+def test_an_error_in_the_self_check_reaches_the_caller(gpu, kernels):
+    gpu.spoil = lambda name, results: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        check_both_passes(kernels)
+    assert len(gpu.calls) == 1
+
+
 def test_each_call_passes_the_switches_on(gpu, kernels, monkeypatch):
     monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "0")
     for flags in ((True, False), (False, True), (True, False)):

@@ -50,7 +50,7 @@ def apply_settings(settings: Settings) -> None:
         torch.set_num_threads(settings.threads)
     if settings.device != "cpu":
         # cuDNN alone rounds to TF32 by default, which would make it a different computation.
-        torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+        torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
 
 
