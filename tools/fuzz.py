@@ -15,7 +15,6 @@ from pathlib import Path
 CORPUS = Path(__file__).resolve().parents[1] / "tests/cpp/fuzz/corpus.txt"
 # The longest call takes fewer choices than this.
 INPUT_BYTES = 160
-KEPT_INPUTS = 300
 
 
 def write_inputs(folder: Path, inputs: list[bytes]) -> None:
@@ -25,11 +24,11 @@ def write_inputs(folder: Path, inputs: list[bytes]) -> None:
 
 
 def renew_corpus(fuzzer: Path, found: Path) -> None:
-    """Keeps a sample of a small set of inputs that has the coverage of all."""
+    """Keeps a small set of inputs that has the coverage of all."""
     with tempfile.TemporaryDirectory() as merged:
         subprocess.run([fuzzer, "-set_cover_merge=1", "-use_counters=0", merged, found], check=True)
         inputs = [path.read_bytes() for path in sorted(Path(merged).iterdir())]
-    CORPUS.write_text("".join(f"{data.hex()}\n" for data in inputs[:KEPT_INPUTS]))
+    CORPUS.write_text("".join(f"{data.hex()}\n" for data in inputs))
 
 
 def main() -> int:
