@@ -106,7 +106,9 @@ done
 finish
 unset OMP_NUM_THREADS
 
-start bench-bfloat16 85 "$python" -m deformkit bench --device cuda --batch 8 --dtype bfloat16
+start bench-gather 71 "$python" -m deformkit bench --device cuda --quick aggregation attention
+finish
+start bench-bfloat16 86 "$python" -m deformkit bench --device cuda --batch 8 --dtype bfloat16
 finish
 start bench-float32 100 "$python" -m deformkit bench --device cuda --batch 8 --dtype float32
 conclude

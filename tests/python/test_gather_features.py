@@ -2,7 +2,6 @@
 
 import io
 
-import onnxruntime
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -158,6 +157,8 @@ def test_torchscript_saved_and_loaded(device, variant, how):
 @every_variant
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_runtime_runs_the_export_at_other_sizes(variant, dynamo, tmp_path):
+    import onnxruntime  # Here, so that the other tests run on a GPU machine that lacks it.
+
     model, inputs, axes, _ = model_case(variant, "cpu")
     names, path = [f"input{index}" for index in range(len(inputs))], str(tmp_path / "model.onnx")
     named_axes = {n: {axis: f"{n}_{axis}" for axis in a} for n, a in zip(names, axes, strict=True)}

@@ -20,7 +20,10 @@ def _off_the_pixels(noise: Tensor) -> Tensor:
 
 
 def _on_device(tensors: Tensors, settings: Settings) -> Tensors:
-    return {name: t.to(settings.device, settings.torch_dtype) for name, t in tensors.items()}
+    """As under autocast, only the sampled tensor, which is the first, has a 16-bit dtype."""
+    real = torch.promote_types(settings.torch_dtype, torch.float32)
+    pairs = zip(tensors.items(), (settings.torch_dtype, real, real), strict=True)
+    return {name: tensor.to(settings.device, dtype) for (name, tensor), dtype in pairs}
 
 
 def _pixel_centres(height: int, width: int) -> Tensor:
@@ -31,7 +34,8 @@ def _pixel_centres(height: int, width: int) -> Tensor:
 
 def _weighted_samples(maps: Tensor, grid: Tensor, weights: Tensor) -> Tensor:
     """Gives (maps, channels, queries), for (maps, queries, points) weights."""
-    return (F.grid_sample(maps, grid, align_corners=False) * weights.unsqueeze(1)).sum(3)
+    samples = F.grid_sample(maps.to(grid.dtype), grid, align_corners=False)
+    return (samples * weights.unsqueeze(1)).sum(3).to(maps.dtype)
 
 
 @dataclass(frozen=True)
