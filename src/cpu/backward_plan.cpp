@@ -8,7 +8,7 @@ namespace deformkit::cpu {
 namespace {
 
 // Two panels of this depth take a third of a small L2. Deeper ones measured no faster.
-constexpr int64_t kDensePanelDepth = 3 * kWidestPiece;
+constexpr int64_t kPanelDepth = 3 * kWidestPiece;
 
 double as_real(int64_t count) { return static_cast<double>(count); }
 
@@ -54,7 +54,7 @@ void size_rounds(BackwardPlan& plan) {
 
   const bool dense = plan.channels.mixing() == Mixing::kDense;
   const int64_t outputs = shape.group_outputs();
-  planning::choose_tile(plan, dense ? kDensePanelDepth : kWidestPiece,
+  planning::choose_tile(plan, kPanelDepth,
                         dense ? outputs : padded_width(plan.channels.strip(0).lanes) * outputs,
                         smaller(dense ? 96 : 48, fitting));
   plan.round_pixels = band_pixels(plan);

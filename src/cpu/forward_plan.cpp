@@ -14,6 +14,9 @@ constexpr int64_t kMostPartOutputs = 768;
 // to pay for locating those, and few enough for their planes' rows to stay in L2.
 constexpr int64_t kPartChannels = 128;
 
+// All taps of a 3x3 kernel. Sampling them together gains more than a panel in L1 would.
+constexpr int64_t kLanewisePanelDepth = 9 * kWidestPiece;
+
 void split_channels(ForwardPlan& plan) {
   const Strip strip = plan.channels.strip(0);
   plan.part_strips = ceil_div(kPartChannels, strip.runs * strip.lanes);
@@ -59,7 +62,7 @@ ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {
     planning::choose_tile(plan, plan.resident_steps, plan.part_outputs, 96);
   } else {
     const int64_t lanes = padded_width(plan.channels.strip(0).lanes) * shape.group_outputs();
-    planning::choose_tile(plan, kWidestPiece, lanes, 48);
+    planning::choose_tile(plan, kLanewisePanelDepth, lanes, 48);
   }
 
   Arena arena;

@@ -1,7 +1,7 @@
 // Multiplies sampled panels with the weights, forward and backward, in either mixing.
 //
 // A *tile* has a row per pixel, and holds one strip's outputs or their gradients. A mixer takes the
-// strip's depth in *spans*: a panel's worth when dense, and one slice when lanewise.
+// strip's depth in *spans*: a panel's worth, which is all of one piece when lanewise.
 #pragma once
 
 #include "cpu/kernels/multiply.h"
@@ -12,7 +12,9 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 // The part of a strip's depth that a panel holds.
 struct Span {
   Range depth;
-  int64_t lane;  // Lanewise: where the slice starts among the strip's groups.
+  // Lanewise: the piece's place among the strip's groups.
+  int64_t lane;
+  int64_t width;
 };
 
 // Calls `slices(piece, offset group, taps, column of the panel)` until a strip's slices are all
@@ -27,8 +29,8 @@ DEFORMKIT_INLINE void for_each_slice(const ConvPlan& plan, const Strip& strip, B
     for (Range taps{}; taps.end < strip.taps;) {
       const int64_t depth = piece.depth + taps.end * piece.width;
       if (depth == span.depth.end) {
-        span = {{depth, smaller(depth + (dense ? plan.panel_depth : piece.width), strip.depth())},
-                piece.lane};
+        const int64_t limit = dense ? strip.depth() : piece.depth + strip.taps * piece.width;
+        span = {{depth, smaller(depth + plan.panel_depth, limit)}, piece.lane, piece.width};
         begin(span);
       }
       const int64_t table_end = smaller(round_up(taps.end + 1, plan.table_taps), strip.taps);
@@ -158,41 +160,50 @@ struct LanewiseMixer : MixerOperands<Real> {
 
   // The tile already holds the bias.
   void forward(const Span& span, Real* weights) const {
-    for_each_output(span, weights,
-                    [&]<int Width>(const Real* row, Real* column, int64_t /*output*/) {
-                      add_scaled<Width, true>(row, panel, {column, tile.row_stride}, pixels);
-                    });
+    for_each_output(span, weights, [&]<int Width>(const Step& step) {
+      add_scaled<Width, true>(step.weights, {panel.data + step.column, panel.row_stride}, step.tile,
+                              pixels);
+    });
   }
 
   void grad_samples(const Span& span, Real* weights, Real* grad_panel) const {
-    for_each_output(span, weights, [&]<int Width>(const Real* row, Real* column, int64_t output) {
-      const Matrix<Real> from{column, tile.row_stride};
-      const Matrix<Real> to{grad_panel, panel.row_stride};
-      if (output == 0) return add_scaled<Width, false>(row, from, to, pixels);
-      add_scaled<Width, true>(row, from, to, pixels);
+    for_each_output(span, weights, [&]<int Width>(const Step& step) {
+      const Matrix<Real> to{grad_panel + step.column, panel.row_stride};
+      if (step.output == 0) return add_scaled<Width, false>(step.weights, step.tile, to, pixels);
+      add_scaled<Width, true>(step.weights, step.tile, to, pixels);
     });
   }
 
   void grad_weights(const Span& span, Real* grad_weights) const {
-    for_each_output(span, grad_weights,
-                    [&]<int Width>(Real* row, Real* column, int64_t /*output*/) {
-                      add_column_dots<Width>(panel, {column, tile.row_stride}, pixels, row);
-                    });
+    for_each_output(span, grad_weights, [&]<int Width>(const Step& step) {
+      add_column_dots<Width>({panel.data + step.column, panel.row_stride}, step.tile, pixels,
+                             step.weights);
+    });
   }
 
  private:
   // Wider slices go in blocks of four vectors, which stay in registers.
   static constexpr int kBlock = 4 * kLanes<Real>;
 
-  // Calls `visit<width>(the slice's weights, its place in the tile, output)`.
+  // One slice, and one output of each of its groups.
+  struct Step {
+    int64_t column;  // In the panel.
+    int64_t output;
+    Real* weights;
+    Matrix<Real> tile;
+  };
+
   template <class Visit>
   DEFORMKIT_INLINE void for_each_output(const Span& span, Real* weights, Visit visit) const {
-    const Matrix<Real> rows = by_output(plan, weights, strip).from(0, span.depth.begin);
-    const int64_t outputs = plan.shape.group_outputs();
-    with_width<kWidestPiece>(span.depth.size(), [&](auto width) {
-      for (int64_t output = 0; output < outputs; ++output) {
-        visit.template operator()<decltype(width)::value>(
-            rows.at(output, 0), tile.data + output * padded_width(strip.lanes) + span.lane, output);
+    const Packed<Real> packed = by_output(plan, weights, strip);
+    with_width<kWidestPiece>(span.width, [&](auto width) {
+      for (int64_t column = 0; column < span.depth.size(); column += width()) {
+        const Matrix<Real> rows = packed.from(0, span.depth.begin + column);
+        for (int64_t output = 0; output < packed.steps; ++output) {
+          Real* sums = tile.data + output * padded_width(strip.lanes) + span.lane;
+          visit.template operator()<decltype(width)::value>(
+              {column, output, rows.at(output, 0), {sums, tile.row_stride}});
+        }
       }
     });
   }
