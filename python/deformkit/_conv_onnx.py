@@ -51,7 +51,7 @@ def _node_2d(*arguments: Any) -> Tensor:
     return output if output.dtype == result_dtype else output.to(result_dtype)
 
 
-def _traced_node_2d(graph: Any, *arguments: Any) -> Any:
+def traced_node_2d(graph: Any, *arguments: Any) -> Any:
     """`_node_2d` for the TorchScript-based exporter."""
     input, offset, weight, bias, mask = arguments[:5]
     options = [symbolic_helper._parse_arg(option, "is") for option in arguments[5:8]]
@@ -81,7 +81,7 @@ def recover_channels(graph: Any, leading_inputs: Sequence[Any]) -> None:
 
 def _symbolic_2d(graph: Any, *arguments: Any) -> Any:
     recover_channels(graph, arguments[:3])
-    return _traced_node_2d(graph, *arguments)
+    return traced_node_2d(graph, *arguments)
 
 
 torch.onnx.register_custom_op_symbolic("deformkit::deform_conv2d", _symbolic_2d, 9)

@@ -20,7 +20,9 @@ from torch import Tensor
 
 import deformkit
 from deformkit._library import FallbackWarning, load_failure
+from deformkit._operator import Noise
 from deformkit._registration import force_portable
+from deformkit._self_check import exact_noise
 
 _REINSTALL = (
     "Build deformkit again on this machine: pip install --force-reinstall --no-deps "
@@ -28,9 +30,6 @@ _REINSTALL = (
 )
 # Relative to a tensor's norm, and wide enough for TF32.
 _TOLERANCES = {torch.float32: 2e-3, torch.float64: 1e-10, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-
-# Makes a tensor of the given sizes.
-_Noise = Callable[..., Tensor]
 
 
 class _Finding(NamedTuple):
@@ -50,7 +49,7 @@ def _versions() -> Iterator[_Finding]:
     yield _Finding("Python", f"{platform.python_version()} on {platform.platform()}")
 
 
-def _convolve(rank: int, noise: _Noise) -> Tensor:
+def _convolve(rank: int, noise: Noise) -> Tensor:
     size, taps = ((70,), (9, 11), (4, 5, 6))[rank - 1], 3**rank
     input, weight, bias = noise(2, 20, *size), noise(24, 20, *[3] * rank), noise(24)
     offset, mask = noise(2, 2 * rank * taps, *size), noise(2, 2 * taps, *size)
@@ -58,12 +57,12 @@ def _convolve(rank: int, noise: _Noise) -> Tensor:
     return convolve(input, offset, weight, bias, padding=1, mask=mask)
 
 
-def _aggregate(noise: _Noise) -> Tensor:
+def _aggregate(noise: Noise) -> Tensor:
     input, offset, mask = noise(2, 9, 11, 40), noise(2, 9, 11, 36), noise(2, 9, 11, 18)
     return deformkit.deform_aggregate2d(input, offset, mask, 3, padding=1, groups=2)
 
 
-def _attend(noise: _Noise) -> Tensor:
+def _attend(noise: Noise) -> Tensor:
     value, locations, weights = (
         noise(2, 114, 2, 20),
         noise(2, 30, 2, 2, 4, 2),
@@ -72,7 +71,7 @@ def _attend(noise: _Noise) -> Tensor:
     return deformkit.multi_scale_deform_attn(value, [(9, 11), (3, 5)], locations, weights)
 
 
-_CALLS: dict[str, Callable[[_Noise], Tensor]] = {
+_CALLS: dict[str, Callable[[Noise], Tensor]] = {
     **{f"deform_conv{rank}d": functools.partial(_convolve, rank) for rank in (1, 2, 3)},
     "deform_aggregate2d": _aggregate,
     "multi_scale_deform_attn": _attend,
@@ -80,13 +79,11 @@ _CALLS: dict[str, Callable[[_Noise], Tensor]] = {
 
 
 def _output_and_gradients(operator: str, device: str, dtype: torch.dtype) -> list[Tensor]:
-    seeded = torch.Generator().manual_seed(0)
+    draw = exact_noise(0)
     leaves = []
 
     def noise(*shape: int) -> Tensor:
-        # Odd sixteenths are exact in every dtype, and no sample lands where the gradient jumps.
-        values = (2 * torch.randint(-16, 16, shape, generator=seeded) + 1) / 16
-        leaves.append(values.to(device, dtype).requires_grad_())
+        leaves.append(draw(*shape).to(device, dtype).requires_grad_())
         return leaves[-1]
 
     output = _CALLS[operator](noise)

@@ -12,7 +12,7 @@ from deformkit._checks import ArgumentError, check_grad_output, check_length
 from deformkit._layout import Layout, is_channels_last
 from deformkit._portable import differentiate
 
-# Makes a random float64 tensor of the given sizes on the CPU.
+# Makes a random tensor of the given sizes.
 Noise = Callable[..., Tensor]
 
 

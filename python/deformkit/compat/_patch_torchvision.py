@@ -14,7 +14,7 @@ from torch.onnx import symbolic_helper
 
 from deformkit._checks import surely
 from deformkit._conv import call_conv2d
-from deformkit._conv_onnx import _traced_node_2d, recover_channels
+from deformkit._conv_onnx import recover_channels, traced_node_2d
 from deformkit._patch import Patch, Undo, import_library, replace
 from deformkit.compat._precision import call_without_autocast, cast_like, coordinates_for
 
@@ -70,7 +70,7 @@ def _traced_node(graph: Any, *arguments: Any) -> Any:
     if not symbolic_helper._parse_arg(arguments[-1], "b"):
         mask = symbolic_helper._optional_input_placeholder_tensor(graph)
     options = (numbers[:2], numbers[2:4] * 2, numbers[4:])
-    return _traced_node_2d(graph, input, offset, weight, bias, mask, *options)
+    return traced_node_2d(graph, input, offset, weight, bias, mask, *options)
 
 
 def _install(undo: Undo) -> None:
