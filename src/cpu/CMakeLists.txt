@@ -5,6 +5,7 @@ target_sources(deformkit PRIVATE
   conv_driver.cpp
   conv_plan.cpp
   forward_plan.cpp
+  gather.cpp
   gather_driver.cpp
   gather_plan.cpp
   machine.cpp
