@@ -1,4 +1,4 @@
-// The operators on the CPU. They allocate nothing and may be called from several threads at once.
+// The operators on the CPU. They allocate no scratch, and several threads may call them at once.
 #pragma once
 
 #include <cstddef>
