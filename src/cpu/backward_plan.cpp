@@ -1,3 +1,4 @@
+// Plans the backward pass: picks its parts, bands and rounds, and lays out its scratch.
 #include <algorithm>
 #include <bit>
 #include <optional>

@@ -1,3 +1,4 @@
+// Plans the forward pass: splits it into tiles and parts of the channels, and lays out its scratch.
 #include "cpu/conv_plan.h"
 
 namespace deformkit::cpu {
