@@ -60,7 +60,7 @@ def traced_node_2d(graph: Any, *arguments: Any) -> Any:
         symbolic_helper._get_tensor_dim_size(v, 1) for v in (input, offset)
     )
     weight_shape = symbolic_helper._get_tensor_sizes(weight) or [None]
-    if None in (channels, offset_channels, *weight_shape):
+    if channels is None or offset_channels is None or None in weight_shape:
         fail("deform_conv2d", "ONNX needs the channel counts. Export with dynamo=True.")
     attributes = _attributes(channels, offset_channels, weight_shape, *options)
     values = [input, weight, offset, bias, mask]

@@ -57,7 +57,7 @@ void size_rounds(BackwardPlan& plan) {
   const int64_t outputs = shape.group_outputs();
   planning::choose_tile(plan, kPanelDepth,
                         dense ? outputs : padded_width(plan.channels.strip(0).lanes) * outputs,
-                        smaller(dense ? 96 : 48, fitting));
+                        fitting);
   plan.round_pixels = band_pixels(plan);
   if (plan.spills || plan.shares_offsets) {
     plan.round_pixels = smaller(plan.round_pixels, fitting / plan.tile_pixels * plan.tile_pixels);

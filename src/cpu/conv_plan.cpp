@@ -8,6 +8,13 @@
 namespace deformkit::cpu {
 namespace {
 
+// Whole vectors of pixels, and whole register blocks.
+constexpr int64_t kTileUnit = 48;
+
+// With the panels and a round's lists, these keep a worker's scratch within 2 MiB.
+constexpr int64_t kMostTileBytes = 320 * kKiB;
+constexpr int64_t kMostTableBytes = 256 * kKiB;
+
 // Rows a power of two apart fall into the same few cache sets; an odd number of lines avoids that.
 int64_t skewed(const ConvPlan& plan, int64_t elements) {
   const int64_t line = kCacheLine / plan.real_bytes;
@@ -117,12 +124,13 @@ void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes, int64_
   plan.panel_stride = skewed(plan, panel_depth);
   plan.tile_stride = skewed(plan, tile_lanes);
   const int64_t fitting =
-      smaller(plan.machine.l2_bytes / 2, 320 * kKiB) / (plan.tile_stride * plan.real_bytes);
-  // 48 pixels are whole vectors and whole register blocks.
-  const int64_t pixels = smaller(fitting, most_pixels);
-  plan.tile_pixels = pixels >= 48 ? pixels / 48 * 48 : kPixelGranule;
+      smaller(plan.machine.l2_bytes / 2, kMostTileBytes) / (plan.tile_stride * plan.real_bytes);
+  // A dense tile is taller, to use each weight more often. Taller still measured no faster.
+  const int64_t best = plan.channels.mixing() == Mixing::kDense ? 2 * kTileUnit : kTileUnit;
+  const int64_t pixels = std::min({fitting, best, most_pixels});
+  plan.tile_pixels = pixels >= kTileUnit ? pixels / kTileUnit * kTileUnit : kPixelGranule;
   const int64_t tap_bytes = plan.tile_pixels * (plan.table_rows() * plan.real_bytes + 8);
-  plan.table_taps = std::clamp(256 * kKiB / tap_bytes, int64_t{1}, plan.shape.taps());
+  plan.table_taps = std::clamp(kMostTableBytes / tap_bytes, int64_t{1}, plan.shape.taps());
 }
 
 void reserve_shared(ConvPlan& plan, Arena& arena, Arena& worker, int64_t plane_positions,

@@ -179,7 +179,8 @@ StripCost strip_cost(const ConvPlan& plan);
 ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int64_t plane_sets);
 
 // Sets the table, panel and tile sizes, for a tile of `tile_lanes` outputs.
-void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes, int64_t most_pixels);
+void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes,
+                 int64_t most_pixels = kSizeLimit);
 
 void reserve_shared(ConvPlan& plan, Arena& arena, Arena& worker, int64_t plane_positions,
                     int64_t weight_elements);

@@ -40,7 +40,7 @@ void split_channels(ForwardPlan& plan) {
 
 ForwardTasks::ForwardTasks(const ForwardPlan& plan, int64_t chunk_pixels)
     : plan_(plan), pixels_(chunk_pixels), tiles_(ceil_div(chunk_pixels, plan.tile_pixels)) {
-  // With few tasks, every worker should get as many.
+  // Every worker should get as many tasks, unless one more would cost it only 3%.
   if (count() >= int64_t{32} * plan.workers) return;
   const int64_t most_tiles = larger(ceil_div(pixels_, kBlockRows), tiles_);
   tiles_ = smaller(round_up(count(), plan.workers) / plan.parts(), most_tiles);
@@ -60,10 +60,10 @@ ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {
   ForwardPlan plan{planning::start(shape, machine, 1, 1)};
   split_channels(plan);
   if (plan.channels.mixing() == Mixing::kDense) {
-    planning::choose_tile(plan, plan.resident_steps, plan.part_outputs, 96);
+    planning::choose_tile(plan, plan.resident_steps, plan.part_outputs);
   } else {
     const int64_t lanes = padded_width(plan.channels.strip(0).lanes) * shape.group_outputs();
-    planning::choose_tile(plan, kLanewisePanelDepth, lanes, 48);
+    planning::choose_tile(plan, kLanewisePanelDepth, lanes);
   }
 
   Arena arena;
