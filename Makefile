@@ -80,9 +80,10 @@ test: test-cpp test-python ## Run the C++ and the Python tests
 test-cpp: install-for-tests
 	$(CTEST) --test-dir $(BUILD)
 
+# The workers share the cores, so their idle threads must not spin.
 .PHONY: test-python
 test-python: install-for-tests
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 .PHONY: test-large
 test-large: install-for-tests ## Run the tests that take minutes or many GiB
