@@ -33,6 +33,7 @@ template <class Real>
 void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
   const ForwardPlan& plan = *job.plan;
   const bool dense = plan.channels.mixing() == Mixing::kDense;
+  const bool sums_at_once = !dense && plan.shape.group_outputs() == 1;
   std::byte* scratch = worker_scratch(plan, job, worker);
   Real* planes = region<Real>(job.workspace, plan.regions.planes);
   Real* weights = region<Real>(job.workspace, plan.regions.weights);
@@ -62,14 +63,21 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
         plan, strip, [](const Span& /*span*/) {},
         [&](const Piece& piece, int64_t offset_group, Range taps, int64_t column) {
           const TapSamples<Real> samples = table.samples(offset_group, taps);
+          Real* plane = plane_of(plan, planes, piece.column);
           with_sampler<Real>(samples.rank, piece.width, [&](auto sampler) {
-            sampler.blend(plan.staged, plane_of(plan, planes, piece.column), samples,
-                          {panel.data + column, panel.row_stride});
+            if (!sums_at_once) {
+              return sampler.blend(plan.staged, plane, samples,
+                                   {panel.data + column, panel.row_stride});
+            }
+            const int64_t depth = piece.depth + taps.begin * piece.width;
+            sampler.blend_and_sum(plan.staged, plane, samples,
+                                  by_output(plan, weights, strip).from(0, depth).data,
+                                  {tile.data + piece.lane, tile.row_stride});
           });
         },
         [&](const Span& span) {
           if (dense) return DenseMixer<Real>{operands}.forward(span, weights, task.outputs, bias);
-          LanewiseMixer<Real>{operands}.forward(span, weights);
+          if (!sums_at_once) LanewiseMixer<Real>{operands}.forward(span, weights);
         });
 
     for_each_output_set(plan, strip, task.outputs, [&](Channels channels, int64_t column) {

@@ -60,26 +60,61 @@ struct Sampler {
     }
   }
 
+  static DEFORMKIT_INLINE V interpolate(const Corners& corners, const V (&weights)[kCorners],
+                                        int64_t at) {
+    V sum = weights[0] * load<kStep>(corners.plane[0] + at);
+    DEFORMKIT_UNROLL
+    for (int corner = 1; corner < kCorners; ++corner) {
+      sum += weights[corner] * load<kStep>(corners.plane[corner] + at);
+    }
+    return sum;
+  }
+
   // panel = the masked samples.
   static DEFORMKIT_NOINLINE void blend(const StagedLayout& staged, Real* plane,
                                        const TapSamples<Real> samples, const Matrix<Real> panel) {
     const Corners corners(staged, plane);
-    const auto blend_one = [&](int64_t position, const Real* table, int64_t slice, int64_t) {
-      const int64_t at = position * Width;
+    const auto blend_one = [&](int64_t position, const Real* table, int64_t slice,
+                               int64_t /*tap*/) {
       V weights[kCorners];
       load_weights(table, samples.stride, weights);
 #pragma GCC unroll 4
       for (int lane = 0; lane < Width; lane += kStep) {
-        V sum = weights[0] * load<kStep>(corners.plane[0] + at + lane);
-        DEFORMKIT_UNROLL
-        for (int corner = 1; corner < kCorners; ++corner) {
-          sum += weights[corner] * load<kStep>(corners.plane[corner] + at + lane);
-        }
-        store(panel.data + slice + lane, sum);
+        store(panel.data + slice + lane, interpolate(corners, weights, position * Width + lane));
       }
     };
     for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
       for_each_tap(samples, pixel, panel.row_stride, blend_one);
+    }
+  }
+
+  // tile += the masked samples times `scales`, which is laid out like a row of a panel, summed over
+  // the taps. A depthwise layer uses each sample once, so a panel would only be a detour.
+  static DEFORMKIT_NOINLINE void blend_and_sum(const StagedLayout& staged, Real* plane,
+                                               const TapSamples<Real> samples, const Real* scales,
+                                               const Matrix<Real> tile) {
+    constexpr int kVectors = smaller(Width / kStep, 8);  // Sums that stay in registers.
+#pragma GCC unroll 1
+    for (int first = 0; first < Width; first += kVectors * kStep) {
+      const Corners corners(staged, plane + first);
+      for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+        Real* row = tile.data + pixel * tile.row_stride + first;
+        V sums[kVectors];
+        DEFORMKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[v] = load<kStep>(row + v * kStep);
+        for_each_tap(samples, pixel, 0,
+                     [&](int64_t position, const Real* table, int64_t slice, int64_t /*tap*/) {
+                       V weights[kCorners];
+                       load_weights(table, samples.stride, weights);
+                       DEFORMKIT_UNROLL
+                       for (int v = 0; v < kVectors; ++v) {
+                         sums[v] += load<kStep>(scales + slice + first + v * kStep) *
+                                    interpolate(corners, weights, position * Width + v * kStep);
+                       }
+                     });
+        DEFORMKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(row + v * kStep, sums[v]);
+      }
     }
   }
 
