@@ -117,6 +117,20 @@ TEST_P(ConvKernels, MatchTheReferenceWhenEverySampleOfRaggedGroupsLeavesItsBand)
   EXPECT_EQ(mismatch(problem, machine(4)), "");
 }
 
+TEST_P(ConvKernels, MatchTheReferenceOnDepthwiseLayersOfEveryPieceWidth) {
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    for (const int64_t groups : {125, 126, 131}) {
+      Random random(groups);
+      ConvCase test_case = same_size_3x3(groups, groups, 8);
+      test_case.kernel = {5, 3, 1};
+      test_case.groups = groups;
+      test_case.dtype = dtype;
+      test_case.offsets = Offsets::kRunaway;
+      EXPECT_EQ(mismatch(make_problem(test_case, random), machine(2)), "") << groups;
+    }
+  }
+}
+
 TEST_P(ConvKernels, RoundAsTheCallingThreadDoes) {
   Random random(5);
   const ConvProblem problem = make_problem(same_size_3x3(8, 8, 16), random);
