@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from conv_cases import (
@@ -23,7 +22,7 @@ from conv_cases import (
     packed_layer,
     small_call,
 )
-from support import OperatorLog, assert_near
+from support import OperatorLog, assert_near, run_python
 
 DISTRIBUTED_EXAMPLE = Path(__file__).parents[2] / "examples" / "train_distributed.py"
 
@@ -137,17 +136,25 @@ def test_a_tensor_subclass_sees_the_operator():
 
 
 def test_a_forked_data_loader_worker_runs_it_after_its_parent_has():
-    call = make_call(channels=32, size=(40, 40))
-    call.run()
-    loader = DataLoader(
-        [0],
-        num_workers=1,
-        multiprocessing_context="fork",
-        collate_fn=lambda _: call.run(),
-        timeout=60,
-    )
-    (found,) = loader
-    call.check(found)
+    # In a new process: once any test has started autograd's device threads, PyTorch refuses a
+    # backward pass after a fork.
+    code = """
+        from torch.utils.data import DataLoader
+        from conv_cases import make_call
+
+        call = make_call(channels=32, size=(40, 40))
+        call.run()
+        (found,) = DataLoader(
+            [0],
+            num_workers=1,
+            multiprocessing_context="fork",
+            collate_fn=lambda _: call.run(),
+            timeout=60,
+        )
+        call.check(found)
+        print("checked")
+    """
+    assert run_python(code).split() == ["checked"]
 
 
 @pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.large), "fsdp"])

@@ -184,16 +184,21 @@ def test_right_result_or_clear_error(device, name, entry):
     assert all(torch.equal(good[key], original) for key, original in originals.items())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc's allocator")
 def test_ten_thousand_calls_leave_no_memory_behind(device):
     code = """
-        import contextlib, itertools, mmap, sys
+        import contextlib, ctypes, gc, itertools, sys
         import torch
         from test_spoiled_calls import OPERATORS, SUBJECTS
 
         device = torch.device(sys.argv[1])
         torch.set_num_threads(1)
         subjects = {name: make(device) for name, make in SUBJECTS.items()}
+
+        class HeapInfo(ctypes.Structure):
+            _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+        heap_info = ctypes.CFUNCTYPE(HeapInfo)(("mallinfo2", ctypes.CDLL(None)))
 
         def bytes_after(calls):
             for name in itertools.islice(itertools.cycle(subjects), calls):
@@ -205,11 +210,15 @@ def test_ten_thousand_calls_leave_no_memory_behind(device):
                 with contextlib.suppress(ValueError):
                     subject.function(**given | {key: given[key][None]})
                     sys.exit("a bad call passed")
-            resident = int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
-            return resident + (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
+            # Bytes in use, because the resident size moves in steps as large as a small leak.
+            gc.collect()
+            counts = heap_info().counts
+            mapped, in_heap = counts[4], counts[7]
+            on_gpu = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+            return mapped + in_heap + 16 * sys.getallocatedblocks() + on_gpu
 
         before = bytes_after(500)
         print(bytes_after(10_000) - before)
     """
-    # The smallest block that malloc hands out, leaked once a call, would come to 320,000 bytes.
-    assert int(run_python(code, device)) < 300_000
+    # The smallest block that Python hands out, leaked once a call, would come to 160,000 bytes.
+    assert int(run_python(code, device)) < 100_000
