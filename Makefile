@@ -106,8 +106,9 @@ test-mmcv: $(call packages,build) $(MMCV_ENV)/.created ## Compare with mmcv 2.2.
 	  -Cbuild-dir=build/mmcv-wheel -Ccmake.define.DEFORMKIT_CUDA=OFF \
 	  -Ccmake.define.DEFORMKIT_WERROR=$(WERROR) .
 	$(MMCV_ENV)/bin/python -m pip install --quiet --force-reinstall --no-deps build/mmcv-dist/*.whl
-	$(MMCV_ENV)/bin/python -m pytest $(addprefix tests/python/,against_mmcv.py test_compat_conv.py \
-	  test_compat_family.py test_patch_mmcv.py test_patch_torchvision.py) $(ARGS)
+	$(MMCV_ENV)/bin/python -m pytest $(addprefix tests/python/compat/,against_mmcv.py \
+	  test_compat_conv.py test_compat_family.py patches/test_patch_mmcv.py \
+	  patches/test_patch_torchvision.py) $(ARGS)
 
 # $(call configure,FOLDER) starts a command that sets up the C++ library and its tests alone.
 configure = cmake -B build/$(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \

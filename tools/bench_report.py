@@ -11,11 +11,11 @@ from pathlib import Path
 from matplotlib import pyplot, ticker
 from matplotlib.axes import Axes
 
-from deformkit._bench import report
-from deformkit._bench.case import OURS, PASSES, Settings
-from deformkit._bench.conv import DENSE
-from deformkit._bench.results import CaseResult, Measurement, Verdict
-from deformkit._table import Table
+from deformkit._cli.bench import report
+from deformkit._cli.bench.case import OURS, PASSES, Settings
+from deformkit._cli.bench.conv import DENSE
+from deformkit._cli.bench.results import CaseResult, Measurement, Verdict
+from deformkit._tools.table import Table
 
 CLASSES = {
     "one": "one offset\ngroup",

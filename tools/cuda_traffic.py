@@ -11,8 +11,8 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from deformkit._bench.catalogue import CASES, DEFAULT_GROUPS
-from deformkit._bench.conv import ConvCase
+from deformkit._cli.bench.catalogue import CASES, DEFAULT_GROUPS
+from deformkit._cli.bench.conv import ConvCase
 
 BATCH = 8
 ELEMENT_BYTES = 2

@@ -18,7 +18,7 @@ trap 'kill $(jobs -p) 2>/dev/null; wait; rm -rf "$work"' EXIT
 names=()
 
 export PATH=${python%/*}:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
-export PYTHONPATH=$work/site:$PWD/tests/python${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$work/site:$PWD/tests/python/helpers${PYTHONPATH:+:$PYTHONPATH}
 export PYTHONUNBUFFERED=1 PYTHONWARNINGS="error:deformkit runs its slow portable path"
 export CMAKE_GENERATOR=Ninja CUDA=ON
 pytest=("$python" -m pytest -p gpu_selection -p no:cacheprovider -q --tb=short)
@@ -101,7 +101,7 @@ for tool in memcheck racecheck; do
   # Without PyTorch's cache, each tensor is an allocation whose bounds the tool knows.
   start $tool 65 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 DEFORMKIT_SELF_CHECK=0 \
     compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no \
-    "${pytest[@]}" tests/python/test_cuda_gpu.py --device cuda -k test_every_kernel
+    "${pytest[@]}" tests/python/runtime/test_cuda_gpu.py --device cuda -k test_every_kernel
 done
 finish
 unset OMP_NUM_THREADS

@@ -4,23 +4,29 @@
 from deformkit import _torch_version  # noqa: F401
 
 # isort: split
-from deformkit import _cuda, _library, compat
-from deformkit._conv import deform_conv1d, deform_conv2d, deform_conv3d
-from deformkit._convert import convert
-from deformkit._explain import explain
-from deformkit._gather import deform_aggregate2d, multi_scale_deform_attn
-from deformkit._modules import DeformConv1d, DeformConv2d, DeformConv3d
-from deformkit._offset_report import offset_report
-from deformkit._packed_modules import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
-from deformkit._points import offset_from_flow, sampling_points
-from deformkit.compat._patch_mmcv import patch_mmcv
-from deformkit.compat._patch_torchvision import patch_torchvision
-from deformkit.compat._patch_transformers import patch_transformers
+from deformkit import _saved_names, compat
+from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
+from deformkit._conv.layers import DeformConv1d, DeformConv2d, DeformConv3d
+from deformkit._conv.packed_layers import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
+from deformkit._gather.functions import deform_aggregate2d, multi_scale_deform_attn
+from deformkit._runtime import cuda as _cuda
+from deformkit._runtime import library as _library
+from deformkit._runtime.checks import ArgumentError
+from deformkit._runtime.library import FallbackWarning
+from deformkit._tools.convert import convert
+from deformkit._tools.explain import explain
+from deformkit._tools.offset_report import offset_report
+from deformkit._tools.points import offset_from_flow, sampling_points
+from deformkit.compat._patches.mmcv import patch_mmcv
+from deformkit.compat._patches.torchvision import patch_torchvision
+from deformkit.compat._patches.transformers import patch_transformers
 
 __all__ = [
+    "ArgumentError",
     "DeformConv1d",
     "DeformConv2d",
     "DeformConv3d",
+    "FallbackWarning",
     "PackedDeformConv1d",
     "PackedDeformConv2d",
     "PackedDeformConv3d",
@@ -39,6 +45,8 @@ __all__ = [
     "patch_transformers",
     "sampling_points",
 ]
+__version__ = "0.1.0"
 
+_saved_names.install({name: globals()[name] for name in __all__})
 _library.load_library("cpu")
 _cuda.load()

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deformkit._arguments import PerAxis, at_least
-from deformkit._checks import fail, shape_text
+from deformkit._runtime.arguments import PerAxis, at_least
+from deformkit._runtime.checks import fail, shape_text
 
 try:
     from matplotlib import colormaps, patheffects, pyplot

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deformkit._registration import force_portable
+from deformkit._runtime.registration import force_portable
 
 PORTABLE_PATH = "portable-path"
 
@@ -13,7 +13,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "error::deformkit._library.FallbackWarning")
+    config.addinivalue_line("filterwarnings", "error::deformkit.FallbackWarning")
 
 
 def chosen_device(config):

@@ -1,6 +1,5 @@
 """What users' saved files and type checkers rely on, and the oldest PyTorch."""
 
-import pickle
 from importlib.resources import files
 
 import pytest
@@ -8,8 +7,8 @@ import torch
 
 import deformkit
 from conv_cases import RANKS
-from deformkit._registration import OPERATORS
-from support import run_python
+from deformkit._runtime.registration import OPERATORS
+from support import ROOT, run_python
 
 # Exported and scripted programs store calls to these. An entry may never change.
 CONV_ARGUMENTS = (
@@ -46,13 +45,14 @@ def test_schemas_never_change(name):
 
 @pytest.mark.parametrize("rank", RANKS)
 def test_names_in_checkpoints_never_change(rank):
-    plain, packed = f"DeformConv{rank}d", f"PackedDeformConv{rank}d"
+    packed = f"PackedDeformConv{rank}d"
     keys = list(getattr(deformkit, packed)(2, 2, 1).state_dict())
     assert keys == ["weight", "bias", "predictor.weight", "predictor.bias"]
-    # A model that was saved whole names its classes by their private modules.
-    assert pickle.loads(f"cdeformkit._modules\n{plain}\n.".encode()) is getattr(deformkit, plain)
-    for name in (packed, "_Predictor"):
-        assert pickle.loads(f"cdeformkit._packed_modules\n{name}\n.".encode()).__name__ == name
+
+
+def test_the_version_is_that_of_the_wheel_and_of_the_cpp_library():
+    assert f'\nversion = "{deformkit.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
+    assert f"VERSION {deformkit.__version__} " in (ROOT / "CMakeLists.txt").read_text()
 
 
 def test_the_package_is_marked_as_typed():

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from deformkit._checks import fail, shape_text, surely
-from deformkit._gather import deform_aggregate2d
-from deformkit._modules import check_count, check_divides
+from deformkit._conv.layers import check_count, check_divides
+from deformkit._gather.functions import deform_aggregate2d
+from deformkit._runtime.checks import fail, shape_text, surely
 from deformkit.compat._legacy_view import plain_sizes
 from deformkit.compat._precision import call_without_autocast, coordinates_for
 

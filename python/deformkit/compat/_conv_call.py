@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from deformkit._arguments import PerAxis, conv_options
-from deformkit._checks import fail, shape_text
-from deformkit._conv import call_conv2d
+from deformkit._conv.functions import call_conv2d
+from deformkit._runtime.arguments import PerAxis, conv_options
+from deformkit._runtime.checks import fail, shape_text
+from deformkit._runtime.internals import is_scripting
 from deformkit.compat._legacy_view import fit_oversized, plain_sizes
 from deformkit.compat._precision import call_without_autocast, cast_like
 
@@ -83,7 +84,7 @@ def convolve(
 ) -> Tensor:
     """Like the originals', the result is contiguous and has the offset's dtype."""
     options = conv_options(op, 2, weight, stride, padding, dilation)
-    if torch.jit.is_scripting():
+    if is_scripting():
         dtype = offset.dtype
         bias = None if bias is None else bias.to(dtype)
         output: Tensor = torch.ops.deformkit.deform_conv2d(
@@ -98,6 +99,6 @@ def convolve(
 def split_prediction(maps: Tensor) -> tuple[Tensor, Tensor]:
     """The offset and the mask in a modulated layer's prediction."""
     channels = maps.shape[1] // 3 * 2
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         (channels,) = plain_sizes([channels])
     return maps[:, :channels], maps[:, channels:].sigmoid()

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from deformkit._arguments import PerAxis, at_least
-from deformkit._checks import ArgumentError
-from deformkit._modules import check_divides
+from deformkit._conv.layers import check_divides
+from deformkit._runtime.arguments import PerAxis, at_least
+from deformkit._runtime.checks import ArgumentError
 
 
 class OptionError(ArgumentError, AssertionError):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit._arguments import PerAxis, per_axis
-from deformkit._checks import check_rank, check_tensor, fail, surely
-from deformkit._conv_shape import extent_text
+from deformkit._runtime.arguments import PerAxis, per_axis
+from deformkit._runtime.checks import check_rank, check_tensor, fail, surely
+from deformkit._runtime.geometry import extent_text
+from deformkit._runtime.internals import assume_constant_result, is_tracing
 
 _has_warned = False
 
@@ -35,7 +36,7 @@ def legacy_offset_view(tensor: Tensor, output_size: PerAxis) -> Tensor:
     """
     op = "legacy_offset_view"
     size: Any = output_size if isinstance(output_size, (tuple, list)) else [output_size] * 2
-    if torch.jit.is_tracing():
+    if is_tracing():
         return _flat_view(tensor, size)
     check_tensor(op, "tensor", tensor, "tensor", tensor)
     check_rank(op, "tensor", tensor, 4, "(batch, channels, height, width)")
@@ -52,6 +53,8 @@ def legacy_offset_view(tensor: Tensor, output_size: PerAxis) -> Tensor:
     return _flat_view(tensor, size)
 
 
+# Under torch.compile the warning then comes while a graph is built, and does not break it.
+@assume_constant_result
 def _warn_once(op: str, name: str) -> None:
     global _has_warned
     if not _has_warned:
@@ -65,14 +68,9 @@ def _warn_once(op: str, name: str) -> None:
         _has_warned = True
 
 
-# torch.compiler.assume_constant_result, without the second that it takes to import the compiler:
-# the warning comes while a graph is built, and does not break it.
-_warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def plain_sizes(sizes: Sequence[int]) -> list[int]:
     """Under torch.jit.trace sizes are tensors, and comparing those draws a warning."""
-    return [index(size) for size in sizes] if torch.jit.is_tracing() else list(sizes)
+    return [index(size) for size in sizes] if is_tracing() else list(sizes)
 
 
 def fit_oversized(op: str, name: str, tensor: Tensor, size: Sequence[int]) -> Tensor:

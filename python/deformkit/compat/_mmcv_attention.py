@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit._checks import fail, shape_text
-from deformkit._modules import check_count, check_divides
+from deformkit._conv.layers import check_count, check_divides
+from deformkit._runtime.checks import fail, shape_text
 from deformkit.compat._aggregate_layer import reset_projection
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.compat._conv_layer import OptionError, zero_

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deformkit._runtime.internals import is_autocasting
+
 
 def is_float_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
@@ -28,7 +30,7 @@ def coordinates_for(sampled: Tensor, tensor: Any) -> Any:
 
 
 def call_without_autocast(function: Callable[..., Tensor], first: Tensor, *rest: Any) -> Tensor:
-    if torch._C._is_any_autocast_enabled() and isinstance(first, Tensor) and not first.is_meta:
+    if is_autocasting() and isinstance(first, Tensor) and not first.is_meta:
         with torch.autocast(first.device.type, enabled=False):
             return function(first, *rest)
     return function(first, *rest)

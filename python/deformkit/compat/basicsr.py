@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from deformkit._arguments import PerAxis
+from deformkit._runtime.arguments import PerAxis
 from deformkit.compat._conv_call import convolve
 from deformkit.compat._conv_layer import ConvLayer, refuse_bias
 from deformkit.compat._conv_packs import ModulatedPack, OffsetPack

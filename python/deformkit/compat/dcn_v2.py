@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deformkit._arguments import PerAxis
+from deformkit._runtime.arguments import PerAxis
 from deformkit.compat._conv_call import convolve, split_prediction
 from deformkit.compat._conv_layer import ConvLayer, zero_
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deformkit._checks import fail
+from deformkit._runtime.checks import fail
 from deformkit.compat._aggregate_layer import (
     AggregateLayer,
     aggregate,

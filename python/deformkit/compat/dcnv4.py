@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deformkit._checks import check_rank, check_tensor, fail
+from deformkit._runtime.checks import check_rank, check_tensor, fail
 from deformkit.compat._aggregate_layer import (
     AggregateLayer,
     aggregate,

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
-from deformkit._arguments import PerAxis
+from deformkit._runtime.arguments import PerAxis
+from deformkit._runtime.internals import is_scripting
 from deformkit.compat._conv_call import convolve
 from deformkit.compat._conv_layer import ConvLayer, OptionError, refuse_bias
 from deformkit.compat._conv_packs import ModulatedPack, OffsetPack
@@ -47,7 +47,7 @@ def deform_conv2d(
 ) -> Tensor:
     """Deformable convolution v1. `bias` must be False, and `im2col_step` has no effect."""
     op, options = "deform_conv2d", (stride, padding, dilation, groups, deform_groups)
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         refuse_bias(op, bias)
     return convolve(op, input, offset, None, weight, None, *options)
 

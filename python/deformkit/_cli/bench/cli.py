@@ -1,0 +1,242 @@
+"""Time the operators beside a dense convolution and every installed peer.
+
+The peers are torchvision, ONNX Runtime, OpenVINO and mmcv. Contestants take short turns, and a
+time is the median turn's. The exit status is 1 if results disagree or deformkit itself fails.
+
+examples:
+  python -m deformkit bench                  the layers of published networks
+  python -m deformkit bench many --quick     one class of them, without peers
+  python -m deformkit bench --input 2x64x80x80 --kernel 5 --offset-groups 4
+"""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+import textwrap
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from deformkit._cli.bench import machine, report, targets, variants
+from deformkit._cli.bench.case import Case, Settings
+from deformkit._cli.bench.catalogue import CASES, DEFAULT_GROUPS, GROUP_TITLES
+from deformkit._cli.bench.conv import ConvCase
+from deformkit._cli.bench.measure import Bench, Effort
+from deformkit._cli.bench.results import CaseResult
+from deformkit._runtime.library import FallbackWarning, load_failure
+from deformkit._tools.table import as_text
+
+_FULL = Effort(turns=15, seconds=1.0)
+_QUICK = Effort(turns=7, seconds=0.25)
+_LAYER_FLAGS = ("out_channels", "kernel", "stride", "groups", "offset_groups")
+
+
+class _Refusal(Exception):
+    """The command line asks for something that cannot be done."""
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split("[x,]", text)
+    if not 3 <= len(sizes) <= 5:
+        raise argparse.ArgumentTypeError(
+            f"expected batch, channels and 1 to 3 sizes, such as 2x64x80x80, got {text!r}"
+        )
+    return tuple(map(_count, sizes))
+
+
+def _list_of_names() -> str:
+    lines = ["classes and their layers:"]
+    for group, title in GROUP_TITLES.items():
+        names = " ".join(case.name for case in CASES if case.group == group)
+        lines.append(f"  {group:<12}{title}")
+        lines += [" " * 16 + line for line in textwrap.wrap(names, 64, break_on_hyphens=False)]
+    return "\n".join(lines)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _list_of_names()
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"layers or classes (default: {' '.join(DEFAULT_GROUPS)})",
+    )
+    add("--quick", action="store_true", help="fewer turns, no peers and no memory")
+    add(
+        "--targets",
+        action="store_true",
+        help="add the runs that the project's CPU targets need; without NAME, on every class",
+    )
+    add(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write JSON to FILE, or in place of the tables",
+    )
+
+    add = parser.add_argument_group("settings").add_argument
+    add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--dtype", default="float32", choices=("float32", "float64", "float16", "bfloat16"))
+    add("--threads", type=_count, metavar="N", help="default: PyTorch's, or 2 with --targets")
+    add("--channels-last", action="store_true", help="give every tensor that memory format")
+    add("--batch", type=_count, metavar="N", help="in place of each layer's own")
+
+    add = parser.add_argument_group("a layer of your own").add_argument
+    add("--input", type=_shape, metavar="SHAPE", help="such as 2x64x80x80; 1D and 3D work too")
+    add("--out-channels", type=_count, metavar="N", help="default: the input's")
+    add("--kernel", type=_count, metavar="N", help="default: 3; the padding is half of it")
+    for flag in ("--stride", "--groups", "--offset-groups"):
+        add(flag, type=_count, metavar="N", help="default: 1")
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", arguments.device):
+        raise _Refusal(f"--device must be cpu, cuda or cuda:N, got {arguments.device!r}")
+    if arguments.device != "cpu":
+        gpus = torch.cuda.device_count()
+        if int(arguments.device.partition(":")[2] or 0) >= gpus:
+            raise _Refusal(f"--device is {arguments.device}, but PyTorch sees {gpus} GPUs")
+    usual_threads = Settings.threads if arguments.targets else torch.get_num_threads()
+    threads = arguments.threads or usual_threads
+    settings = Settings(arguments.device, arguments.dtype, threads, arguments.channels_last)
+    if arguments.targets and (settings != Settings() or arguments.batch or arguments.input):
+        raise _Refusal("--targets fixes the settings and the layers: leave out the flags for those")
+    return settings
+
+
+def _own_layer(arguments: argparse.Namespace) -> list[Case]:
+    given = {flag: value for flag in _LAYER_FLAGS if (value := getattr(arguments, flag))}
+    if not arguments.input:
+        if given:
+            raise _Refusal(f"--{next(iter(given)).replace('_', '-')} needs --input")
+        return []
+    batch, channels, *size = arguments.input
+    out_channels = given.pop("out_channels", channels)
+    layer = ConvCase("custom", "custom", batch, channels, out_channels, tuple(size), **given)
+    if channels % layer.groups or out_channels % layer.groups:
+        raise _Refusal(
+            f"--groups is {layer.groups}, which must divide both the {channels} input channels "
+            f"and the {out_channels} output channels"
+        )
+    if channels % layer.offset_groups:
+        raise _Refusal(
+            f"--offset-groups is {layer.offset_groups}, which must divide the {channels} channels"
+        )
+    return [layer]
+
+
+def _cases(arguments: argparse.Namespace) -> list[Case]:
+    known = {*GROUP_TITLES, *(case.name for case in CASES)}
+    if unknown := [name for name in arguments.names if name not in known]:
+        raise _Refusal(f"no layer or class is named {unknown[0]!r}\n{_list_of_names()}")
+    if arguments.json in known:
+        raise _Refusal(f"--json would write a file named {arguments.json!r}: put NAME before it")
+    own = _own_layer(arguments)
+    names = set(arguments.names)
+    if not names and not own:
+        names = set(GROUP_TITLES if arguments.targets else DEFAULT_GROUPS)
+        if arguments.quick:
+            names.discard("large")
+    cases = [case for case in CASES if {case.name, case.group} & names] + own
+    return [replace(case, batch=arguments.batch or case.batch) for case in cases]
+
+
+def _json_file(arguments: argparse.Namespace) -> Path | None:
+    """Checked before the run, which takes minutes."""
+    if arguments.json in (None, "-"):
+        return None
+    file = Path(arguments.json)
+    if file.is_dir() or not file.parent.is_dir():
+        raise _Refusal(f"--json must name a file in a folder that exists, got {arguments.json!r}")
+    return file
+
+
+class _Progress:
+    """One line that updates itself on a terminal, and a line for each case in a log."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._start = time.monotonic()
+        self._case = ""
+
+    def begin(self, index: int, name: str) -> None:
+        self._case = f"[{index + 1}/{self._total}, {time.monotonic() - self._start:.0f} s] {name}"
+        if not sys.stderr.isatty():
+            print(self._case, file=sys.stderr, flush=True)
+
+    def __call__(self, activity: str) -> None:
+        if sys.stderr.isatty():
+            line = activity and f"{self._case}: {activity}"
+            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+
+
+def _measure(
+    cases: list[Case], settings: Settings, arguments: argparse.Namespace
+) -> list[CaseResult]:
+    quick = arguments.quick
+    progress = _Progress(len(cases))
+    results = []
+    with contextlib.closing(Bench(settings, _QUICK if quick else _FULL, progress)) as bench:
+        for index, case in enumerate(cases):
+            progress.begin(index, case.name)
+            if arguments.targets:
+                runs = variants.for_targets(case, settings, quick=quick)
+            else:
+                runs = [variants.plain(case, settings, peers=not quick, weighed=not quick)]
+            results.append(bench.measure(case, runs))
+    progress("")
+    return results
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        settings, cases, json_file = _settings(arguments), _cases(arguments), _json_file(arguments)
+    except _Refusal as refusal:
+        return arguments.refuse(str(refusal))
+    if failure := load_failure("cpu"):
+        sys.exit(f"There are no kernels to time, because {failure}.")
+    try:
+        results = _measure(cases, settings, arguments)
+    except (FallbackWarning, RuntimeError, MemoryError) as error:
+        sys.exit(f"\nThe benchmark stopped: {error}")
+
+    measurements = [m for result in results for m in result.measurements]
+    peers = list(dict.fromkeys(m.contestant for m in measurements if m.role == "peer"))
+    device, versions = (
+        machine.describe_device(settings),
+        machine.versions(["deformkit", "torch", *peers]),
+    )
+    verdicts = (
+        list(targets.judge(results)) if settings == Settings() and not arguments.batch else []
+    )
+    notes = list(report.notes(results))
+    document = {
+        "device": device,
+        "versions": versions,
+        "settings": asdict(settings),
+        "cases": [asdict(result) for result in results],
+        "targets": [asdict(verdict) for verdict in verdicts],
+        "notes": notes,
+    }
+    if json_file:
+        json_file.write_text(json.dumps(document, indent=1) + "\n")
+    if arguments.json == "-":
+        print(json.dumps(document, indent=1))
+    else:
+        print(report.heading(device, settings, versions))
+        for table in report.tables(results, verdicts):
+            print("\n" + as_text(table))
+        print("", *notes, sep="\n")
+    return int(any(m.disagreement or (m.failure and m.role == "ours") for m in measurements))

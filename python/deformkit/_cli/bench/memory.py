@@ -1,0 +1,76 @@
+"""The peak memory that a pass needs beyond its arguments and results."""
+
+import importlib
+import multiprocessing
+import re
+import sys
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from deformkit._cli.bench.case import Settings, Tensors
+from deformkit._cli.bench.runner import Job, apply_settings, make_step
+
+# With a fixed threshold glibc gives freed blocks back, so that no call can reuse them unseen.
+ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
+
+
+def can_measure(settings: Settings) -> bool:
+    return settings.device != "cpu" or sys.platform == "linux"
+
+
+def extra_bytes(job: Job) -> int:
+    """On a CPU, call this in a process that has computed nothing: it forks a fresh one from it."""
+    if job.settings.device != "cpu":
+        return _allocated_on_gpu(job)
+    # PyTorch imports the first at a backward pass, which would cost each child half a second.
+    for module in ("torch.fx.experimental.symbolic_shapes", *job.contestant.preloads):
+        importlib.import_module(module)
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_send_resident, args=(job, sender), daemon=True)
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        raise RuntimeError("the process that measures memory died") from None
+    finally:
+        child.join()
+
+
+def _bytes(results: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in results.values())
+
+
+def _status_bytes(field: str) -> int:
+    (kibibytes,) = re.findall(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.M)
+    return int(kibibytes) * 1024
+
+
+def _send_resident(job: Job, sender: Connection) -> None:
+    apply_settings(job.settings)
+    miniature = job.case.miniature()
+    make_step(replace(job, case=miniature), miniature.tensors(job.settings))()
+    tensors = job.case.tensors(job.settings)
+
+    Path("/proc/self/clear_refs").write_text("5")  # Lowers the recorded peak to the present size.
+    resident, code = _status_bytes("VmRSS"), _status_bytes("RssFile")
+    step = make_step(job, tensors)
+    results = step()
+    growth = _status_bytes("VmHWM") - resident
+    code_loaded = _status_bytes("RssFile") - code
+    sender.send(max(0, growth - code_loaded - _bytes(results)))
+
+
+def _allocated_on_gpu(job: Job) -> int:
+    apply_settings(job.settings)
+    device = job.settings.device
+    tensors = job.case.tensors(job.settings)
+    make_step(job, tensors)()  # cuDNN's search for an algorithm is no part of a call.
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    results = make_step(job, tensors)()
+    return max(0, torch.cuda.max_memory_allocated(device) - before - _bytes(results))

@@ -1,0 +1,34 @@
+"""The command line: `python -m deformkit COMMAND`."""
+
+import argparse
+from collections.abc import Sequence
+
+from deformkit._cli import doctor
+from deformkit._cli.bench import cli as bench
+
+# Each has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
+_COMMANDS = {"bench": bench, "doctor": doctor}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m deformkit", allow_abbrev=False)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=str(module.__doc__).splitlines()[0],
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, refuse=command.error)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except KeyboardInterrupt:
+        return 130

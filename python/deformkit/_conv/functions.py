@@ -1,0 +1,136 @@
+"""The deformable convolutions as functions."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deformkit._conv.examples import conv_examples
+from deformkit._conv.onnx import onnx_conv
+from deformkit._conv.portable import portable_conv
+from deformkit._conv.shape import check_conv
+from deformkit._runtime.arguments import Padding, PerAxis, conv_options
+from deformkit._runtime.internals import is_scripting
+from deformkit._runtime.operator import Operator
+from deformkit._runtime.registration import register
+
+
+def _flops(input: Sequence[int], offset: Sequence[int], weight: Sequence[int], *_: Any) -> int:
+    """The multiply alone, which is also all that PyTorch counts for a dense convolution."""
+    return 2 * input[0] * math.prod(offset[2:]) * math.prod(weight)
+
+
+def _backward_passes(output_mask: Sequence[bool]) -> int:
+    input, offset, weight, _, mask = output_mask
+    return (input or offset or mask) + weight
+
+
+def _operator(rank: int) -> Operator:
+    return Operator(
+        name=f"deform_conv{rank}d",
+        tensors=("Tensor input", "Tensor offset", "Tensor weight", "Tensor? bias", "Tensor? mask"),
+        options=("int[] stride", "int[] padding", "int[] dilation", "bool edge_gradient"),
+        batched=("input", "offset", "mask"),
+        autocast=("input", "weight", "bias"),
+        check=functools.partial(check_conv, rank),
+        portable=portable_conv,
+        onnx=functools.partial(onnx_conv, rank),
+        flops=_flops,
+        backward_passes=_backward_passes,
+        channels_last_gradients=True,
+        examples=functools.partial(conv_examples, rank),
+    )
+
+
+# These take the operators' own arguments, so they also serve padding that differs by side.
+call_conv1d, call_conv2d, call_conv3d = (register(_operator(rank)) for rank in (1, 2, 3))
+
+
+def deform_conv1d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+    edge_gradient: bool = True,
+) -> Tensor:
+    """Deformable convolution of (batch, channels, length) sequences.
+
+    `offset` is (batch, offset_groups * kernel, out_length). All else is as in `deform_conv2d`.
+    """
+    options = conv_options("deform_conv1d", 1, weight, stride, padding, dilation)
+    if is_scripting():
+        return torch.ops.deformkit.deform_conv1d(  # type: ignore[no-any-return]
+            input, offset, weight, bias, mask, *options, edge_gradient
+        )
+    else:
+        return call_conv1d(input, offset, weight, bias, mask, *options, edge_gradient)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+    edge_gradient: bool = True,
+) -> Tensor:
+    """Deformable convolution, v1 without a mask and v2 with one.
+
+    Args:
+        input: (batch, in_channels, height, width).
+        offset: (batch, offset_groups * taps * 2, out_height, out_width), in pixels. Each tap of
+            the kernel, in row-major order, has a pair (dy, dx).
+        weight: (out_channels, in_channels / groups, kernel_height, kernel_width).
+        bias: (out_channels).
+        stride: an integer, or one per axis. So is `dilation`.
+        padding: an integer, one per axis, "same" or "valid".
+        mask: (batch, offset_groups * taps, out_height, out_width). It scales each sample as given,
+            with no sigmoid.
+        edge_gradient: whether a sample at exactly -1 has an offset gradient, as in torchvision,
+            or none, as in mmcv.
+
+    Returns:
+        (batch, out_channels, out_height, out_width), channels-last if the input or the weight is.
+    """
+    options = conv_options("deform_conv2d", 2, weight, stride, padding, dilation)
+    if is_scripting():
+        return torch.ops.deformkit.deform_conv2d(  # type: ignore[no-any-return]
+            input, offset, weight, bias, mask, *options, edge_gradient
+        )
+    else:
+        return call_conv2d(input, offset, weight, bias, mask, *options, edge_gradient)
+
+
+def deform_conv3d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+    edge_gradient: bool = True,
+) -> Tensor:
+    """Deformable convolution of (batch, channels, depth, height, width) volumes.
+
+    `offset` is (batch, offset_groups * taps * 3, *output_size), with a triple (dz, dy, dx) for each
+    tap. All else is as in `deform_conv2d`.
+    """
+    options = conv_options("deform_conv3d", 3, weight, stride, padding, dilation)
+    if is_scripting():
+        return torch.ops.deformkit.deform_conv3d(  # type: ignore[no-any-return]
+            input, offset, weight, bias, mask, *options, edge_gradient
+        )
+    else:
+        return call_conv3d(input, offset, weight, bias, mask, *options, edge_gradient)

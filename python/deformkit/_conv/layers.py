@@ -1,0 +1,126 @@
+"""The deformable convolutions as layers that are given their offsets."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
+from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
+from deformkit._runtime.checks import fail
+
+Device = torch.device | str | int | None
+
+# torch.fx keeps each of these as one node.
+torch.fx.wrap("deform_conv1d")
+torch.fx.wrap("deform_conv2d")
+torch.fx.wrap("deform_conv3d")
+
+
+def check_count(layer: str, name: str, value: int) -> None:
+    if not hasattr(value, "__index__") or value < 1:
+        fail(layer, f"{name} must be an integer of at least 1 but is {value!r}.")
+
+
+def check_divides(layer: str, name: str, groups: int, channels_name: str, channels: int) -> None:
+    check_count(layer, name, groups)
+    check_count(layer, channels_name, channels)
+    if channels % groups != 0:
+        fail(
+            layer,
+            f"{channels_name} must be divisible by {name}, "
+            f"but {groups} does not divide {channels}.",
+        )
+
+
+class DeformConvBase(nn.Module):
+    """The parameters and geometry of a convolution with any number of spatial axes."""
+
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        layer, rank = type(self).__name__, self._rank
+        check_divides(layer, "groups", groups, "in_channels", in_channels)
+        check_divides(layer, "groups", groups, "out_channels", out_channels)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = tuple(at_least(layer, "kernel_size", kernel_size, rank, 1))
+        self.stride: Any = tuple(at_least(layer, "stride", stride, rank, 1))
+        self.dilation: Any = tuple(at_least(layer, "dilation", dilation, rank, 1))
+        if isinstance(padding, str):
+            named_padding(
+                layer, padding, list(self.kernel_size), list(self.stride), list(self.dilation)
+            )
+            self.padding: Any = padding
+        else:
+            self.padding = tuple(at_least(layer, "padding", padding, rank, 0))
+
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias: nn.Parameter | None
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws weight and bias as an ordinary convolution does."""
+        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
+        text += f", stride={self.stride}"
+        defaults = {"padding": (0,) * self._rank, "dilation": (1,) * self._rank, "groups": 1}
+        for name, default in defaults.items():
+            if getattr(self, name) != default:
+                text += f", {name}={getattr(self, name)!r}"
+        return text + (", bias=False" if self.bias is None else "")
+
+
+class DeformConv1d(DeformConvBase):
+    """A layer around `deform_conv1d`, with the arguments of `DeformConv2d`."""
+
+    _rank = 1
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv1d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
+
+
+class DeformConv2d(DeformConvBase):
+    """A layer around `deform_conv2d`, with the arguments and state dict of torchvision's."""
+
+    _rank = 2
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv2d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
+
+
+class DeformConv3d(DeformConvBase):
+    """A layer around `deform_conv3d`, with the arguments of `DeformConv2d`."""
+
+    _rank = 3
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv3d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )

@@ -1,0 +1,224 @@
+"""The deformable convolutions as layers that predict their own offsets."""
+
+import math
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
+from deformkit._conv.layers import DeformConvBase, Device, check_count, check_divides
+from deformkit._runtime.arguments import Padding, PerAxis
+from deformkit._runtime.checks import ArgumentError, fail
+from deformkit._runtime.internals import is_tracing
+
+_Layer = TypeVar("_Layer", bound="_PackedDeformConv")
+
+
+class _Predictor(nn.Module):
+    """Computes (offset, mask). It is no nn.Conv2d, so loops that initialise those skip it."""
+
+    def __init__(
+        self, layer: DeformConvBase, channels: int, offset_groups: int, modulated: bool
+    ) -> None:
+        super().__init__()
+        self.rank, self.modulated = layer._rank, modulated
+        self.stride, self.padding, self.dilation = (
+            list(layer.stride),
+            layer.padding,
+            list(layer.dilation),
+        )
+        samples = offset_groups * math.prod(layer.kernel_size)
+        self.offset_channels = self.rank * samples
+        outputs = self.offset_channels + (samples if modulated else 0)
+        self.weight = nn.Parameter(layer.weight.new_zeros(outputs, channels, *layer.kernel_size))
+        self.bias = nn.Parameter(layer.weight.new_zeros(outputs))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, guide: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.rank == 1:
+            maps = F.conv1d(guide, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        elif self.rank == 2:
+            maps = F.conv2d(guide, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        else:
+            maps = F.conv3d(guide, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        if not self.modulated:
+            return maps, None
+        return maps[:, : self.offset_channels], 2 * maps[:, self.offset_channels :].sigmoid()
+
+
+def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int) -> Tensor:
+    """The predictor's input. Its own errors would speak of a convolution unknown to the user."""
+    source = input if guide is None else guide
+    if is_tracing():
+        return source
+    layer, name = f"PackedDeformConv{rank}d", "input" if guide is None else "guide"
+    if source.dim() != rank + 2:
+        raise ArgumentError(
+            f"{layer}: {name} must have {rank + 2} dimensions but has {source.dim()}. "
+            "A single sample needs a batch axis: use unsqueeze(0)."
+        )
+    if source.shape[1] != channels:
+        raise ArgumentError(
+            f"{layer}: {name} has {source.shape[1]} channels but the offsets are predicted from "
+            f"{channels}. That number is guide_channels, which defaults to in_channels."
+        )
+    if guide is not None and (
+        guide.shape[0] != input.shape[0] or guide.shape[2:] != input.shape[2:]
+    ):
+        raise ArgumentError(
+            f"{layer}: guide has shape {list(guide.shape)} but input has {list(input.shape)}, and "
+            "only their channels may differ. Resize the guide."
+        )
+    return source
+
+
+# torch.fx keeps each of these as one node.
+torch.fx.wrap("_checked_guide")
+torch.fx.wrap("deform_conv1d")
+torch.fx.wrap("deform_conv2d")
+torch.fx.wrap("deform_conv3d")
+
+
+class _PackedDeformConv(DeformConvBase):
+    """Adds the predictor of offsets and mask."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        offset_groups: int = 1,
+        modulated: bool = True,
+        guide_channels: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            bias,
+            device,
+            dtype,
+        )
+        layer = type(self).__name__
+        check_divides(layer, "offset_groups", offset_groups, "in_channels", in_channels)
+        self.offset_groups, self.modulated = offset_groups, modulated
+        self.guide_channels = in_channels if guide_channels is None else guide_channels
+        check_count(layer, "guide_channels", self.guide_channels)
+        self.predictor = _Predictor(self, self.guide_channels, offset_groups, modulated)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if hasattr(self, "predictor"):
+            self.predictor.reset_parameters()
+
+    @classmethod
+    def from_conv(
+        cls: type[_Layer],
+        conv: nn.Conv1d | nn.Conv2d | nn.Conv3d,
+        *,
+        offset_groups: int = 1,
+        modulated: bool = True,
+        guide_channels: int | None = None,
+    ) -> _Layer:
+        """A layer that starts out equal to `conv`, with copies of its parameters.
+
+        Weight and bias keep their device, dtype and `requires_grad`. The predictor is trainable.
+        """
+        op, expected = f"{cls.__name__}.from_conv", (nn.Conv1d, nn.Conv2d, nn.Conv3d)[cls._rank - 1]
+        if not isinstance(conv, expected):
+            fail(op, f"conv must be an nn.{expected.__name__} but is a {type(conv).__name__}.")
+        if nn.parameter.is_lazy(conv.weight):
+            fail(op, "conv is lazy and has no weight yet. Run it once first.")
+        if conv.padding_mode != "zeros":
+            fail(
+                op,
+                f"padding_mode must be 'zeros' but is {conv.padding_mode!r}. Pad the input with "
+                "F.pad, and use a convolution without padding.",
+            )
+        names = (
+            "in_channels",
+            "out_channels",
+            "kernel_size",
+            "stride",
+            "padding",
+            "dilation",
+            "groups",
+        )
+        # On the meta device, initialisation draws no random numbers.
+        layer = cls(
+            **{name: getattr(conv, name) for name in names},
+            bias=conv.bias is not None,
+            offset_groups=offset_groups,
+            modulated=modulated,
+            guide_channels=guide_channels,
+            device="meta",
+            dtype=conv.weight.dtype,
+        ).to_empty(device=conv.weight.device)
+        layer.predictor.reset_parameters()
+        for name in ("weight", "bias"):
+            if (source := getattr(conv, name)) is not None:
+                setattr(layer, name, nn.Parameter(source.detach().clone(), source.requires_grad))
+        return layer.train(conv.training)
+
+    def extra_repr(self) -> str:
+        text = super().extra_repr()
+        defaults = {"offset_groups": 1, "modulated": True, "guide_channels": self.in_channels}
+        changed = (name for name, default in defaults.items() if getattr(self, name) != default)
+        return text + "".join(f", {name}={getattr(self, name)}" for name in changed)
+
+
+class PackedDeformConv1d(_PackedDeformConv):
+    """`PackedDeformConv2d` for sequences."""
+
+    _rank = 1
+
+    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
+        offset, mask = self.predictor(_checked_guide(input, guide, 1, self.guide_channels))
+        return deform_conv1d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
+
+
+class PackedDeformConv2d(_PackedDeformConv):
+    """A deformable convolution that predicts its own offsets, and a mask if `modulated`.
+
+    They come from `guide`, which has `guide_channels` and the input's size, or else from the input.
+    The predictor starts at zero and the mask is 2 * sigmoid, so a fresh layer equals an nn.Conv2d.
+    """
+
+    _rank = 2
+
+    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
+        offset, mask = self.predictor(_checked_guide(input, guide, 2, self.guide_channels))
+        return deform_conv2d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
+
+
+class PackedDeformConv3d(_PackedDeformConv):
+    """`PackedDeformConv2d` for volumes."""
+
+    _rank = 3
+
+    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
+        offset, mask = self.predictor(_checked_guide(input, guide, 3, self.guide_channels))
+        return deform_conv3d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )

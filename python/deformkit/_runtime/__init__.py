@@ -1,0 +1,1 @@
+"""What makes any operator a PyTorch operator: checks, loading, autograd, autocast and vmap."""

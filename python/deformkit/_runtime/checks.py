@@ -1,0 +1,136 @@
+"""Tensor checks that mirror src/core/checks.cpp, for calls that never reach it.
+
+A test on a symbolic size fails only if it fails for every value, so a shape rule adds no guard to
+a compiled or exported program. The kernel checks the real sizes when it runs.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from deformkit._runtime.internals import statically_known_true
+
+SIZE_LIMIT = 2**48
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """Bad input. Code written for other libraries catches one base class or the other."""
+
+
+def fail(op: str, message: str) -> NoReturn:
+    raise ArgumentError(f"{op}: {message}")
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition on sizes holds for every value of its symbols."""
+    return condition if isinstance(condition, bool) else statically_known_true(condition)
+
+
+def too_large(sizes: Sequence[int]) -> bool:
+    return math.prod(max(size, 1) for size in sizes if isinstance(size, int)) > SIZE_LIMIT
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def shape_text(sizes: Sequence[int]) -> str:
+    return f"({', '.join(map(str, sizes))})"
+
+
+def check_length(op: str, name: str, values: Sequence[int], expected: int, meaning: str) -> None:
+    if len(values) != expected:
+        fail(op, f"{name} must have {expected} values ({meaning}) but has {len(values)}.")
+
+
+def check_tensor(op: str, name: str, tensor: object, first_name: str, first: Tensor) -> None:
+    """Checks for a dense floating-point tensor on the device of the operator's first."""
+    if not isinstance(tensor, Tensor):
+        found = "None" if tensor is None else f"of type {type(tensor).__name__}"
+        fail(op, f"{name} must be a tensor but is {found}. Check the order of the arguments.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        found = "nested" if tensor.is_nested else str(tensor.layout)
+        fail(op, f"{name} must be a dense tensor but is {found}. Convert it to one first.")
+    if tensor.device != first.device:
+        fail(
+            op,
+            f"{name} is on {tensor.device} but {first_name} is on {first.device}, and they must be "
+            f"on one device. Move it with .to({first_name}.device).",
+        )
+    if tensor.dtype not in _DTYPES:
+        fail(
+            op,
+            f"{name} must be float32, float64, float16 or bfloat16 but is {dtype_name(tensor)}. "
+            "Convert it with .float().",
+        )
+
+
+def check_rank(op: str, name: str, tensor: Tensor, rank: int, layout: str) -> None:
+    if tensor.dim() != rank:
+        lacks_batch = tensor.dim() == rank - 1 and layout.startswith("(batch")
+        cause = (
+            "A single sample needs a batch axis: use unsqueeze(0)."
+            if lacks_batch
+            else "Check the order of the arguments."
+        )
+        fail(
+            op,
+            f"{name} must have {rank} dimension{'' if rank == 1 else 's'} {layout} but has "
+            f"{tensor.dim()}: its shape is {shape_text(tensor.shape)}. {cause}",
+        )
+    if too_large(tensor.shape):
+        fail(
+            op,
+            f"{name} has shape {shape_text(tensor.shape)}, which is too large: the limit is 2^48 "
+            "elements.",
+        )
+
+
+def check_not_empty(op: str, name: str, sizes: Sequence[int], first_axis: int) -> None:
+    if any(surely(size == 0) for size in sizes[first_axis:]):
+        fail(
+            op,
+            f"{name} has shape {shape_text(sizes)}, but only the batch may be empty. "
+            "A slice or an earlier layer probably left nothing.",
+        )
+
+
+def check_coordinate_dtype(
+    op: str, name: str, tensor: Tensor, sampled_name: str, sampled: Tensor
+) -> None:
+    """Offsets and masks are float64 exactly when the sampled tensor is."""
+    if (tensor.dtype == torch.float64) == (sampled.dtype == torch.float64):
+        return
+    advice = (
+        "float64. Convert it with .double()."
+        if sampled.dtype == torch.float64
+        else "float32, float16 or bfloat16. Data from NumPy is float64 by default: convert it "
+        "with .float()."
+    )
+    fail(
+        op,
+        f"{name} is {dtype_name(tensor)} but {sampled_name} is {dtype_name(sampled)}, so it must "
+        f"be {advice}",
+    )
+
+
+def check_grad_output(op: str, gradient: Tensor, sizes: Sequence[int], first: Tensor) -> None:
+    check_tensor(op, "grad_output", gradient, "input", first)
+    if gradient.dim() != len(sizes) or any(
+        surely(a != b) for a, b in zip(gradient.shape, sizes, strict=True)
+    ):
+        fail(
+            op,
+            f"grad_output has shape {shape_text(gradient.shape)} but must have the shape of the "
+            f"output, {shape_text(sizes)}. It probably belongs to another call.",
+        )
+    if gradient.dtype != first.dtype:
+        fail(
+            op,
+            f"grad_output is {dtype_name(gradient)} but must have the dtype of the output, "
+            f"{dtype_name(first)}.",
+        )

@@ -1,0 +1,146 @@
+"""The operators' kernels for CUDA tensors: the native ones where they work, else the portable path.
+
+An operator joins by setting `has_cuda_kernels`, and by defining `_{name}_cuda` and
+`_{name}_backward_cuda` in the CUDA library. Those take its arguments, and then the `switches`.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deformkit._runtime import library
+from deformkit._runtime.operator import Operator
+from deformkit._runtime.self_check import find_mismatch
+
+_BUILD_CURE = (
+    "To build the CUDA kernels, put nvcc on PATH and install from source with DEFORMKIT_CUDA=ON"
+)
+
+
+def load() -> None:
+    """Other builds of PyTorch, ROCm's too, lack the symbols that the library needs."""
+    if torch.version.cuda is not None:
+        library.load_library("cuda")
+
+
+def switches() -> tuple[bool, bool]:
+    """Whether results must be repeatable, and whether float32 products may use TF32."""
+    # Reading `allow_tf32` raises once a program has used the newer setting.
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.matmul.fp32_precision == "tf32",
+    )
+
+
+def native_op(name: str) -> Callable[..., Any]:
+    return getattr(torch.ops.deformkit, name).default  # type: ignore[no-any-return]
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Why no kernel can run on this GPU, and the cure."""
+    if failure := library.load_failure("cuda"):
+        return f"{failure}. {_BUILD_CURE}"
+    return native_op("_cuda_obstacle")(torch.empty(0, device=device)) or None
+
+
+def _self_check_is_on() -> bool:
+    value = os.environ.get("DEFORMKIT_SELF_CHECK") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"DEFORMKIT_SELF_CHECK must be 0 or 1 but is {value!r}.")
+    return value == "1"
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
+class CudaKernels:
+    """One operator's kernels at the CUDA dispatch key."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        # By (device, dtype, switches): what the self-check found wrong, or None.
+        self._mismatches: dict[tuple[Any, ...], str | None] = {}
+        self._trusted: set[tuple[Any, ...]] = set()
+
+    @functools.cached_property
+    def _native_forward(self) -> Callable[..., Tensor]:
+        return native_op(f"_{self._operator.name}_cuda")
+
+    @functools.cached_property
+    def _native_backward(self) -> Callable[..., Sequence[Tensor]]:
+        return native_op(f"_{self._operator.name}_backward_cuda")
+
+    def forward(self, *arguments: Any) -> Any:
+        setting = (arguments[0].device, arguments[0].dtype, switches())
+        if setting not in self._trusted:
+            self._operator.check(*arguments)
+            if not self._may_run(*setting):
+                return self._operator.portable_forward(*arguments)
+        return _launch(self._native_forward, arguments, setting[2])
+
+    def backward(self, *arguments: Any) -> Any:
+        setting = (arguments[1].device, arguments[1].dtype, switches())
+        if setting not in self._trusted:
+            self._operator.empty_gradients(*arguments[:-1], [False] * len(arguments[-1]))
+            if not self._may_run(*setting):
+                return self._operator.portable_backward(*arguments)
+        return _launch(self._native_backward, arguments, setting[2])
+
+    def explain(self, *arguments: Any) -> str:
+        """For checked arguments, if the CUDA library defines `_{name}_explain_cuda`."""
+        name, device, flags = self._operator.name, arguments[0].device, switches()
+        if cause := obstacle(device) or self._mismatches.get((device, arguments[0].dtype, flags)):
+            return f"{name} takes the portable path on {device}, because {cause}."
+        return str(native_op(f"_{name}_explain_cuda")(*arguments, *flags))
+
+    def _may_run(self, device: torch.device, dtype: torch.dtype, flags: tuple[bool, bool]) -> bool:
+        """For checked arguments. It warns if the answer is no."""
+        if cause := obstacle(device):
+            library.warn_fallback("cuda", cause)
+            return False
+        setting = (device, dtype, flags)
+        if setting not in self._mismatches and _self_check_is_on():
+            if _is_capturing(device):
+                return True
+            mismatch = find_mismatch(
+                self._operator, self._native_forward, self._native_backward, *setting
+            )
+            self._mismatches[setting] = mismatch and (
+                f"its kernels gave WRONG RESULTS in the self-check: {mismatch}. Please report "
+                "this, with the output of `python -m deformkit doctor`"
+            )
+        if cause := self._mismatches.get(setting):
+            library.warn_fallback(f"{device} for {self._operator.name} in {dtype}", cause)
+            return False
+        self._trusted.add(setting)
+        return True
+
+
+KERNELS: dict[str, CudaKernels] = {}
+
+
+def _launch(op: Callable[..., Any], arguments: Sequence[Any], flags: tuple[bool, bool]) -> Any:
+    try:
+        return op(*arguments, *flags)
+    except RuntimeError as error:
+        # The stable ABI drops the type, by which programs that shrink their batch know this error.
+        if "out of memory" in str(error):
+            hint = "If memory is free, the cause is an earlier CUDA error."
+            raise torch.OutOfMemoryError(f"CUDA out of memory. {error} {hint}") from None
+        raise
+
+
+def register(registry: torch.library.Library, operator: Operator) -> None:
+    # ROCm's tensors have the CUDA key too, and keep the portable kernels.
+    if not operator.has_cuda_kernels or torch.version.cuda is None:
+        return
+    kernels = KERNELS[operator.name] = CudaKernels(operator)
+    registry.impl(operator.name, kernels.forward, "CUDA")
+    registry.impl(f"{operator.name}_backward", kernels.backward, "CUDA")

@@ -1,0 +1,73 @@
+"""How a kernel slides over an input, for convolution and aggregation alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from deformkit._runtime.checks import SIZE_LIMIT, fail, shape_text, surely
+
+
+def extent_text(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def option_text(values: Sequence[int]) -> str:
+    return str(values[0]) if all(value == values[0] for value in values) else shape_text(values)
+
+
+class Geometry(NamedTuple):
+    """Each field has one value per spatial axis, but `padding` has all begins, then all ends."""
+
+    input: Sequence[int]
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    @property
+    def begins(self) -> Sequence[int]:
+        return self.padding[: len(self.input)]
+
+    @property
+    def ends(self) -> Sequence[int]:
+        return self.padding[len(self.input) :]
+
+    @property
+    def padded(self) -> list[int]:
+        return [sum(parts) for parts in zip(self.input, self.begins, self.ends, strict=True)]
+
+    @property
+    def output(self) -> list[int]:
+        axes = zip(self.padded, self.kernel, self.stride, self.dilation, strict=True)
+        return [(size - gap * (kernel - 1) - 1) // step + 1 for size, kernel, step, gap in axes]
+
+    def __str__(self) -> str:
+        padding = option_text(self.begins)
+        if self.begins != self.ends:
+            padding += f" before and {option_text(self.ends)} after"
+        return (
+            f"input {extent_text(self.input)}, kernel {extent_text(self.kernel)}, stride "
+            f"{option_text(self.stride)}, padding {padding}, "
+            f"dilation {option_text(self.dilation)}"
+        )
+
+
+def check_geometry(op: str, geometry: Geometry) -> None:
+    order = "The order of the arguments is stride, padding, dilation."
+    for name, values, least, advice in (
+        ("stride", geometry.stride, 1, order),
+        ("dilation", geometry.dilation, 1, order),
+        ("padding", geometry.begins, 0, "To crop, slice the input."),
+        ("padding", geometry.ends, 0, "To crop, slice the input."),
+    ):
+        if min(values) < least:
+            fail(op, f"{name} must be at least {least} but is {option_text(values)}. {advice}")
+        if max(values) > SIZE_LIMIT:
+            fail(op, f"{name} is {option_text(values)}, which is too large: the limit is 2^48.")
+    if any(surely(size > SIZE_LIMIT) for size in geometry.padded):
+        fail(op, f"the padded input is too large ({geometry}): the limit is 2^48.")
+    if any(surely(size < 1) for size in geometry.output):
+        fail(
+            op,
+            f"the kernel is larger than the padded input ({geometry}), so there is no output. "
+            "Add padding, or use a larger input.",
+        )

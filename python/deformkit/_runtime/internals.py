@@ -1,0 +1,147 @@
+"""Every private or deprecated PyTorch name that deformkit uses, each with its reason.
+
+A new PyTorch that renames one breaks this file and no other. tools/check_internals.py keeps it so.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.onnx
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The dispatcher ----------------------------------------------------------------------------------
+
+# The type of `torch.ops.namespace.name.default`, which has no public name.
+OpOverload = torch._ops.OpOverload
+# Sends a call on from our autograd kernel to the device's. `no_grad` would call that kernel again.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# Looks through a call's arguments in C++, as a loop in Python is felt on a small layer.
+any_requires_grad = torch._C._any_requires_grad
+# A `torch.library.Library` that is a context manager. A public one ends only when it is collected.
+scoped_library = torch.library._scoped_library
+# The documented way to see every operator that runs, though its module is private.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+# Not 0 while such a mode watches, as the tracers of torch.compile and torch.export do.
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Lets a device's kernel use autograd, whose dispatch keys are off by the time that it runs."""
+    # Leaving inference mode turns on all of them but the one that tracks views.
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
+    ):
+        yield
+
+
+def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Makes contexts in which calls pass over a dispatch key, so that its kernel can call on."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+# Autocast: the public forms serve one type of device at a time, and refuse some types -------------
+
+is_autocasting = torch._C._is_any_autocast_enabled
+autocast_disabled = torch._C._DisableAutocast
+
+# Transforms: nothing public says whether one is at work -------------------------------------------
+
+is_in_torch_func = torch._C._are_functorch_transforms_active
+
+
+def is_in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# torch.compile and torch.export ------------------------------------------------------------------
+
+# The types of the tensors that torch.export traces with.
+STAND_IN_TENSORS = (FakeTensor, FunctionalTensor)
+
+
+def statically_known_true(condition: Any) -> bool:
+    """Only this experimental function can test symbolic sizes without adding a guard."""
+    # Imported late, because it loads SymPy.
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """As in torch.compiler, but without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Modules -----------------------------------------------------------------------------------------
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """PyTorch has public ways to add hooks, and none to list them."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+# TorchScript, which is deprecated. Without it, nothing is ever scripted or traced ----------------
+
+
+def _never(*_: Any) -> bool:
+    return False
+
+
+# Its compiler knows these functions by identity, so they must be aliases and not wrappers.
+_jit = getattr(torch, "jit", None)
+is_scripting: Callable[[], bool] = getattr(_jit, "is_scripting", _never)
+is_tracing: Callable[[], bool] = getattr(_jit, "is_tracing", _never)
+script_isinstance: Callable[[Any, Any], bool] = getattr(_jit, "isinstance", _never)
+# `is_tracing` with no Python in between, for the path of every eager call.
+is_tracer_on: Callable[[], bool] = getattr(torch._C, "_is_tracing", _never)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(_jit, "ScriptModule", ()))
+
+
+# The older ONNX exporter (dynamo=False), which is deprecated --------------------------------------
+# A "symbolic" turns a traced call into ONNX nodes. It is given values of the traced graph, which
+# only private helpers can read.
+
+# The lowest opset that this exporter writes. A symbolic serves from its opset upwards.
+_FIRST_OPSET = 9
+
+
+def register_symbolic(op: str, symbolic: Callable[..., Any]) -> Callable[[], None]:
+    """Does nothing where that exporter is gone. It returns the way to undo the registration."""
+    if not hasattr(torch.onnx, "register_custom_op_symbolic"):
+        return lambda: None
+    torch.onnx.register_custom_op_symbolic(op, symbolic, _FIRST_OPSET)
+    return lambda: torch.onnx.unregister_custom_op_symbolic(op, _FIRST_OPSET)
+
+
+def traced_constant(value: Any, kind: str) -> Any:
+    """The Python value of a constant: `kind` is "i" for an integer, "is" for a list, "b" a bool."""
+    return torch.onnx.symbolic_helper._parse_arg(value, kind)
+
+
+def traced_sizes(value: Any) -> list[Any] | None:
+    """A tensor's sizes, with None for each that is unknown. It is None if even the rank is."""
+    return torch.onnx.symbolic_helper._get_tensor_sizes(value)
+
+
+def is_traced_none(value: Any) -> bool:
+    return torch.onnx.symbolic_helper._is_none(value)
+
+
+def traced_none(graph: Any) -> Any:
+    return torch.onnx.symbolic_helper._optional_input_placeholder_tensor(graph)

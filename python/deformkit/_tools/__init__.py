@@ -1,0 +1,1 @@
+"""Converting a model, and looking at what its deformable layers do."""

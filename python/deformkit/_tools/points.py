@@ -1,0 +1,102 @@
+"""Between offsets and positions in the image."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
+from deformkit._runtime.checks import check_tensor, fail, shape_text
+from deformkit._runtime.geometry import extent_text
+from deformkit._runtime.portable import widened
+
+
+def _spatial_rank(op: str, name: str, tensor: Tensor) -> int:
+    check_tensor(op, name, tensor, name, tensor)
+    if not 3 <= tensor.dim() <= 5:
+        fail(
+            op,
+            f"{name} must have a batch axis, a channel axis and 1 to 3 spatial axes, but has "
+            f"shape {shape_text(tensor.shape)}.",
+        )
+    return tensor.dim() - 2
+
+
+def positions(
+    offset: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    """`sampling_points` for checked arguments. Only the first `len(kernel)` paddings matter."""
+    rank, size = len(kernel), offset.shape[2:]
+    shifts = widened(offset).unflatten(1, (-1, math.prod(kernel), rank)).movedim(3, -1)
+
+    def grid(lengths: Sequence[int], steps: Sequence[int]) -> Tensor:
+        axes = [
+            torch.arange(length, device=offset.device) * step
+            for length, step in zip(lengths, steps, strict=True)
+        ]
+        return torch.stack(torch.meshgrid(axes, indexing="ij"), -1)
+
+    taps = grid(kernel, dilation).view(-1, *[1] * rank, rank)
+    return shifts + (taps + grid(size, stride) - taps.new_tensor(padding[:rank]))
+
+
+def sampling_points(
+    offset: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """Where a deformable convolution with these arguments reads its input.
+
+    Returns:
+        (batch, offset_groups, taps, out_height, out_width, 2) positions as (y, x), in the input's
+        pixels, whose centres are at whole numbers. They are float32, unless `offset` is float64.
+        1D and 3D offsets give 1 and 3 coordinates.
+    """
+    op = "sampling_points"
+    rank = _spatial_rank(op, "offset", offset)
+    kernel = at_least(op, "kernel_size", kernel_size, rank, 1)
+    strides = at_least(op, "stride", stride, rank, 1)
+    dilations = at_least(op, "dilation", dilation, rank, 1)
+    if isinstance(padding, str):
+        paddings = named_padding(op, padding, kernel, strides, dilations)
+    else:
+        paddings = at_least(op, "padding", padding, rank, 0)
+    channels, per_group = offset.shape[1], rank * math.prod(kernel)
+    if channels == 0 or channels % per_group:
+        fail(
+            op,
+            f"offset has {channels} channels but a {extent_text(kernel)} kernel needs {per_group} "
+            "for each offset group. Check kernel_size, and that offset has its batch axis and no "
+            "longer holds the mask.",
+        )
+    return positions(offset, kernel, strides, paddings, dilations)
+
+
+def offset_from_flow(flow: Tensor, kernel_size: PerAxis) -> Tensor:
+    """The offsets that move a whole kernel along optical flow.
+
+    Args:
+        flow: (batch, 2, height, width) as (dx, dy) in pixels, the order of RAFT and OpenCV. The
+            output pixel at p then reads around p + flow[p]. A 3D flow is (dx, dy, dz).
+
+    Returns:
+        (batch, 2 * taps, height, width), one offset group with (dy, dx) for each tap.
+    """
+    op = "offset_from_flow"
+    rank = _spatial_rank(op, "flow", flow)
+    if flow.shape[1] != rank:
+        fail(
+            op,
+            f"flow must have one channel for each of its {rank} spatial axes, but has shape "
+            f"{shape_text(flow.shape)}. A 2D flow is (batch, 2, height, width): add a batch "
+            "axis with unsqueeze(0), and move components that come last with movedim(-1, 1).",
+        )
+    taps = math.prod(at_least(op, "kernel_size", kernel_size, rank, 1))
+    return flow.flip(1).repeat(1, taps, *[1] * rank)

@@ -1,0 +1,1 @@
+"""Switches another project's own operators to ours. Each project has a file."""

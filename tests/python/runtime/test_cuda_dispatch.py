@@ -1,0 +1,258 @@
+"""The Python side of the CUDA back end. The CPU kernels stand in for a GPU's."""
+
+import contextlib
+import functools
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import deformkit
+from conv_cases import NAMES, make_call
+from deformkit._runtime import cuda, library
+from deformkit._runtime.library import FallbackWarning
+from deformkit._runtime.registration import OPERATORS
+from support import DTYPES, OperatorLog, run_python
+
+CPU = torch.device("cpu")
+WITH_KERNELS = [name for name, operator in OPERATORS.items() if operator.has_cuda_kernels]
+needs_cuda_pytorch = pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch lacks CUDA")
+
+
+class FakeGpu:
+    """Serves the CUDA library's private operators, and records their calls."""
+
+    def __init__(self):
+        self.obstacle = ""
+        self.capturing = False
+        self.sync_debug_mode = 0
+        self.spoil = lambda name, results: None
+        self.calls = []
+
+    def op(self, name):
+        if name == "_cuda_obstacle":
+            return lambda tensor: self.obstacle
+        if name.endswith("_explain_cuda"):
+            return lambda *arguments: f"a plan for {arguments[-2:]}"
+        return functools.partial(self.run, name.removeprefix("_").removesuffix("_cuda"))
+
+    def run(self, name, *arguments):
+        self.calls.append((name, arguments[-2:], self.sync_debug_mode))
+        results = getattr(torch.ops.deformkit, name)(*arguments[:-2])
+        self.spoil(name, results)
+        return results
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = FakeGpu()
+    monkeypatch.setattr(cuda, "native_op", gpu.op)
+    monkeypatch.setattr(cuda, "obstacle", cuda.obstacle.__wrapped__)
+    monkeypatch.setattr(library, "_load_failures", {})
+    monkeypatch.setattr(library, "_warned_devices", set())
+    monkeypatch.delenv("DEFORMKIT_SELF_CHECK", raising=False)
+    for name, stand_in in {
+        "device": contextlib.nullcontext,
+        "stream": contextlib.nullcontext,
+        "current_stream": lambda device: None,
+        "is_current_stream_capturing": lambda: gpu.capturing,
+        "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
+        "set_sync_debug_mode": functools.partial(setattr, gpu, "sync_debug_mode"),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return gpu
+
+
+@pytest.fixture
+def kernels(gpu):
+    return cuda.CudaKernels(OPERATORS["deform_conv2d"])
+
+
+def check_both_passes(kernels, call=None):
+    call = call or make_call()
+    output = kernels.forward(*call.op_arguments)
+    gradients = kernels.backward(call.grad_output, *call.op_arguments, [True] * 5)
+    call.check({"output": output, **dict(zip(NAMES, gradients, strict=True))})
+
+
+def the_one_warning(kernels):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check_both_passes(kernels)
+    assert [warning.category for warning in caught] == [FallbackWarning]
+    message = str(caught[0].message)
+    assert kernels.explain(*make_call().op_arguments).endswith(message.partition("because")[2])
+    return message
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_right_kernels_pass_the_self_check(gpu, name, dtype):
+    assert cuda.CudaKernels(OPERATORS[name])._may_run(CPU, dtype, (False, False))
+    assert {call[0] for call in gpu.calls} == {name, f"{name}_backward"}
+
+
+def test_the_self_check_runs_once_for_each_dtype(gpu, kernels):
+    for dtype, calls in ((torch.float32, 8), (torch.float32, 2), (torch.bfloat16, 8)):
+        gpu.calls.clear()
+        check_both_passes(kernels, make_call(dtype=dtype))
+        assert len(gpu.calls) == calls
+
+
+@pytest.mark.parametrize("fault", [float("nan"), 0.01])
+@pytest.mark.parametrize("result", ["output", *NAMES])
+def test_one_wrong_value_gives_a_loud_warning_and_the_portable_path(gpu, kernels, result, fault):
+    def spoil(name, results):
+        if name.endswith("backward") == (result != "output"):
+            tensor = results if result == "output" else results[NAMES.index(result)]
+            tensor[(-1,) * tensor.dim()] += fault * tensor.abs().max()
+
+    gpu.spoil = spoil
+    message = the_one_warning(kernels)
+    assert "WRONG RESULTS" in message
+    assert f"{result} is off by" in message
+    assert len(gpu.calls) == 2
+
+
+def test_the_self_check_is_invisible_to_its_caller(gpu, kernels):
+    call = make_call()
+    state = torch.get_rng_state()
+    saved = []
+    gpu.sync_debug_mode = 2
+    with (
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
+        torch.autocast("cpu"),
+        torch.device("meta"),
+        OperatorLog() as log,
+    ):
+        kernels.forward(*call.op_arguments)
+    assert not saved
+    assert not any("index_select" in name for name in log.names)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert [mode for *_, mode in gpu.calls] == [0] * 6 + [2]
+
+
+def test_the_self_check_waits_for_the_end_of_a_graph_capture(gpu, kernels):
+    gpu.capturing = True
+    check_both_passes(kernels)
+    assert len(gpu.calls) == 2
+    gpu.capturing = False
+    check_both_passes(kernels)
+    assert len(gpu.calls) == 10
+
+
+def test_an_environment_variable_turns_the_self_check_off(gpu, kernels, monkeypatch):
+    monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "off")
+    with pytest.raises(ValueError, match="DEFORMKIT_SELF_CHECK must be 0 or 1 but is 'off'"):
+        check_both_passes(kernels)
+    monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "0")
+    check_both_passes(kernels)
+    assert len(gpu.calls) == 2
+
+
+def test_a_gpu_that_cannot_run_the_kernels_warns_once_with_the_cause(gpu, kernels):
+    gpu.obstacle = "this build has no kernels for compute capability 8.9: reinstall"
+    assert gpu.obstacle in the_one_warning(kernels)
+    assert not gpu.calls
+
+
+def test_a_build_without_cuda_warns_once_with_the_cure(gpu, kernels, monkeypatch):
+    monkeypatch.setattr("deformkit.__path__", [])
+    assert not library.load_library("cuda")
+    message = the_one_warning(kernels)
+    assert "lacks libdeformkit_cuda.so" in message
+    assert "nvcc on PATH" in message
+
+
+def test_bad_arguments_are_named_before_any_self_check(gpu, kernels):
+    call = make_call()
+    with pytest.raises(ValueError, match="input must be float32, .* but is int32"):
+        kernels.forward(call.tensors["input"].int(), *call.op_arguments[1:])
+    with pytest.raises(ValueError, match="grad_output is on meta but input is on cpu"):
+        kernels.backward(call.grad_output.to("meta"), *call.op_arguments, [True] * 5)
+    assert not gpu.calls
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [("out of memory on cuda:0", torch.OutOfMemoryError), ("CUDA error in x", RuntimeError)],
+)
+def test_a_failure_is_raised_and_not_remembered(gpu, kernels, text, kind):
+    def fail(name, results):
+        raise RuntimeError(text)
+
+    check_both_passes(kernels)
+    gpu.spoil = fail
+    with pytest.raises(kind, match=text) as caught:
+        check_both_passes(kernels)
+    assert caught.type is kind
+    gpu.spoil = lambda name, results: None
+    check_both_passes(kernels)
+
+
+def test_an_error_in_the_self_check_reaches_the_caller(gpu, kernels):
+    gpu.spoil = lambda name, results: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        check_both_passes(kernels)
+    assert len(gpu.calls) == 1
+
+
+def test_each_call_passes_the_switches_on(gpu, kernels, monkeypatch):
+    monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "0")
+    for flags in ((True, False), (False, True), (True, False)):
+        monkeypatch.setattr(cuda, "switches", lambda flags=flags: flags)
+        gpu.calls.clear()
+        check_both_passes(kernels)
+        assert [call[1] for call in gpu.calls] == [flags] * 2
+        assert kernels.explain(*make_call().op_arguments) == f"a plan for {flags}"
+
+
+def test_the_switches_follow_every_spelling_of_pytorchs():
+    code = """
+        import torch
+        from deformkit._runtime.cuda import switches
+
+        matmul = torch.backends.cuda.matmul
+        assert switches() == (False, False)
+        torch.backends.fp32_precision = "tf32"
+        assert switches() == (False, True)
+        matmul.fp32_precision = "ieee"
+        torch.use_deterministic_algorithms(True)
+        assert switches() == (True, False)
+        torch.backends.fp32_precision = "none"
+        for precision, tf32 in (("high", True), ("highest", False), ("medium", True)):
+            torch.set_float32_matmul_precision(precision)
+            assert switches() == (True, tf32), precision
+        for tf32 in (False, True):
+            matmul.allow_tf32 = tf32
+            assert switches() == (True, tf32)
+    """
+    run_python(code)
+
+
+@needs_cuda_pytorch
+def test_explain_describes_a_cuda_call(gpu):
+    call = make_call()
+    with FakeTensorMode():
+        input, offset, weight = (
+            torch.empty(call.tensors[name].shape, device="cuda") for name in NAMES[:3]
+        )
+        assert deformkit.explain(input, offset, weight, padding=1) == "a plan for (False, False)"
+
+
+@needs_cuda_pytorch
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_the_dispatcher_sends_cuda_tensors_here(gpu, name):
+    gpu.obstacle = "of a planted obstacle"
+    operator = OPERATORS[name]
+    example = next(iter(operator.examples(functools.partial(torch.ones, dtype=torch.float64))))
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        with pytest.raises(FallbackWarning, match=gpu.obstacle):
+            operator.forward_op.redispatch(keys, *example)
+        wanted = [True] * len(operator.tensors)
+        with pytest.raises(FallbackWarning, match=gpu.obstacle):
+            operator.backward_op.redispatch(keys, operator.empty_output(*example), *example, wanted)

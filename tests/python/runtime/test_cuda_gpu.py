@@ -1,0 +1,279 @@
+"""What only a GPU can show: streams, graphs, devices, repeatable bits, and which kernel ran."""
+
+import functools
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from conv_cases import LAYER_KINDS, make_call
+from deformkit import PackedDeformConv2d, explain
+from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.self_check import exact_noise, moved
+from support import DTYPES, assert_near, run_python
+
+WITH_KERNELS = [name for name, operator in OPERATORS.items() if operator.has_cuda_kernels]
+every_operator = pytest.mark.parametrize("name", WITH_KERNELS)
+
+
+@pytest.fixture
+def gpu(device):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    gpu = device if device.type == "cuda" else torch.device("cuda")
+    with torch.cuda.device(gpu):
+        yield gpu
+
+
+@pytest.fixture
+def set_deterministic():
+    yield torch.use_deterministic_algorithms
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def set_precision():
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    yield functools.partial(setattr, matmul, "fp32_precision")
+    matmul.fp32_precision = before
+
+
+class Example:
+    """One of an operator's self-check calls on a device, and its float64 results on the CPU."""
+
+    def __init__(self, name, index, device, dtype=torch.float32):
+        self.operator = OPERATORS[name]
+        arguments, self.expected = self.solved(name)[index]
+        self.grad_output, *self.arguments = (moved(value, device, dtype) for value in arguments)
+
+    @staticmethod
+    @functools.cache
+    def solved(name):
+        operator, noise = OPERATORS[name], exact_noise(1)
+        solutions = []
+        for arguments in operator.examples(noise):
+            output = operator.portable_forward(*arguments)
+            given = (noise(*output.shape), *arguments)
+            gradients = operator.portable_backward(*given, [True] * len(operator.tensors))
+            solutions.append((given, [output, *gradients]))
+        return solutions
+
+    @classmethod
+    def all(cls, name, device, dtype=torch.float32):
+        return [cls(name, index, device, dtype) for index in range(len(cls.solved(name)))]
+
+    def run(self):
+        wanted = [True] * len(self.operator.tensors)
+        output = self.operator.forward_op(*self.arguments)
+        return [output, *self.operator.backward_op(self.grad_output, *self.arguments, wanted)]
+
+    def check(self, found, dtype=None):
+        names = ["output", *self.operator.tensor_names]
+        for name, result, expected in zip(names, found, self.expected, strict=True):
+            assert result.device == self.grad_output.device
+            assert_near(result, expected, name, dtype=dtype)
+
+
+@every_operator
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_every_kernel(gpu, set_deterministic, name, dtype, deterministic):
+    set_deterministic(deterministic)
+    for example in Example.all(name, gpu, dtype):
+        example.check(example.run())
+
+
+@every_operator
+def test_every_kernel_with_tf32(gpu, set_precision, name):
+    set_precision("tf32")
+    for example in Example.all(name, gpu):
+        example.check(example.run(), torch.float16)  # It has as many digits.
+
+
+def kernels_of(call):
+    call.run()  # The self-check launches kernels too.
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        call.run()
+        torch.cuda.synchronize()
+    return [event.name.replace(" ", "") for event in profiler.events() if "deformkit" in event.name]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "least_major", "math"),
+    [
+        (torch.float16, "ieee", 7, "Math<__half,true>"),
+        (torch.bfloat16, "ieee", 8, "Math<__nv_bfloat16,true>"),
+        (torch.float32, "tf32", 8, "Math<float,true>"),
+        (torch.float32, "ieee", 0, "Math<float,false>"),
+        (torch.float64, "tf32", 0, "Math<double,false>"),
+    ],
+)
+def test_which_matrix_kernels_run(gpu, set_precision, dtype, precision, least_major, math):
+    set_precision(precision)
+    if torch.cuda.get_device_capability(gpu)[0] < least_major:
+        math = "Math<float,false>"
+    call = make_call(gpu, dtype, **LAYER_KINDS["dense"])
+    plan = explain(**call.tensors, padding=1)
+    assert ("tensor-core kernel" if "true" in math else "FMA kernel") in plan
+    names = kernels_of(call)
+    for kernel in ("MatrixForward", "MatrixDataGradient", "MatrixWeightGradient"):
+        assert any(kernel in name and math in name for name in names), names
+
+
+def test_a_depthwise_layer_runs_the_direct_kernels(gpu):
+    names = kernels_of(make_call(gpu, **LAYER_KINDS["depthwise"]))
+    for kernel in ("DirectForward", "DirectDataGradient", "DirectWeightGradient"):
+        assert any(kernel in name for name in names), names
+
+
+@every_operator
+def test_work_is_ordered_on_the_callers_stream(gpu, name):
+    for example in Example.all(name, gpu):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            example.run()
+            late = [example.arguments[0], example.grad_output]
+            values = [tensor.clone() for tensor in late]
+            for tensor in late:
+                tensor.fill_(torch.nan)
+            torch.cuda.synchronize()
+            torch.cuda._sleep(10**8)  # A kernel on any other stream would read the NaN.
+            for tensor, value in zip(late, values, strict=True):
+                tensor.copy_(value)
+            example.check(example.run())
+
+
+def check_in_a_graph(example):
+    values = example.arguments[0].clone()
+    example.arguments[0].zero_()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = example.run()
+    example.arguments[0].copy_(values)
+    for _ in range(2):
+        graph.replay()
+        example.check(results)
+
+
+@every_operator
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_cuda_graph_replays_both_passes(gpu, set_deterministic, name, deterministic):
+    set_deterministic(deterministic)
+    for example in Example.all(name, gpu):
+        example.run()
+        check_in_a_graph(example)
+
+
+def test_the_first_call_of_a_process_may_be_captured(gpu):
+    code = """
+        import sys, warnings, torch
+        from deformkit._runtime.library import FallbackWarning
+        from test_cuda_gpu import Example, check_in_a_graph
+
+        warnings.simplefilter("error", FallbackWarning)
+        with torch.cuda.device(sys.argv[1]):
+            check_in_a_graph(Example("deform_conv2d", 0, sys.argv[1]))
+    """
+    run_python(code, gpu)
+
+
+@every_operator
+def test_tensors_on_a_gpu_that_is_not_the_current_one(gpu, name):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second GPU")
+    current = torch.cuda.current_device()
+    for example in Example.all(name, torch.device("cuda", 1 if current == 0 else 0)):
+        example.check(example.run())
+        assert torch.cuda.current_device() == current
+
+
+@pytest.mark.parametrize("stray", ["input", "offset"])
+def test_a_tensor_that_was_left_on_the_cpu_is_named(gpu, stray):
+    call = make_call(gpu)
+    call.run()
+    call.tensors[stray] = call.tensors[stray].cpu()
+    with pytest.raises(RuntimeError, match=f"{stray} is on cpu"):
+        call.run()
+
+
+def colliding_call(gpu, kind):
+    """Every sample of a tap lands near one pixel, in enough blocks to fill a GPU."""
+    call = make_call(gpu, batch=4, size=(48, 48), spread=0.3, **LAYER_KINDS[kind])
+    offset = call.tensors["offset"]
+    offset[:, 0::2] += 9 - torch.arange(48, device=gpu).unsqueeze(1)
+    offset[:, 1::2] += 9 - torch.arange(48, device=gpu)
+    return call
+
+
+@pytest.mark.parametrize("kind", LAYER_KINDS)
+def test_colliding_samples_give_the_same_bits_every_time(gpu, set_deterministic, kind):
+    call = colliding_call(gpu, kind)
+    set_deterministic(True)
+    first = call.run()
+    call.check(first)
+    for _ in range(30):
+        torch.testing.assert_close(call.run(), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", LAYER_KINDS)
+def test_deterministic_mode_keeps_each_images_precision_and_passes_nan_on(
+    gpu, set_deterministic, kind
+):
+    call = make_call(gpu, batch=4, **LAYER_KINDS[kind])
+    call.grad_output[1] *= 1e6
+    expected = call.reference()["input"]
+    call.grad_output[2, 0, 3, 3] = torch.inf
+    call.grad_output[3, 0, 3, 3] = torch.nan
+    plain = call.run(["input"])["input"]
+    set_deterministic(True)
+    found = call.run(["input"])["input"]
+    for image in (0, 1):
+        assert_near(found[image], expected[image])
+    assert not found[2].isfinite().all()
+    assert found[3].isnan().any()
+    assert torch.equal(found.isfinite(), plain.isfinite())
+
+
+def test_seeded_training_gives_the_same_bits(gpu, set_deterministic):
+    def train():
+        torch.manual_seed(0)
+        layers = [PackedDeformConv2d(32, 32, 3, padding=1, groups=groups) for groups in (1, 32)]
+        model = torch.nn.Sequential(*layers).to(gpu)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(8, 32, 40, 40, device=gpu)).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    set_deterministic(True)
+    torch.testing.assert_close(train(), train(), rtol=0, atol=0)
+
+
+def test_the_self_check_leaves_the_random_generators_alone(gpu):
+    code = """
+        import sys, torch
+        from conv_cases import make_call
+
+        call = make_call(sys.argv[1])
+        states = lambda: [torch.get_rng_state(), torch.cuda.get_rng_state(sys.argv[1])]
+        before = states()
+        call.check()
+        assert all(map(torch.equal, before, states()))
+    """
+    run_python(code, gpu)
+
+
+@pytest.mark.large
+def test_23_frames_of_video_need_little_gpu_memory(gpu):
+    call = make_call(gpu, batch=1, channels=160, out_channels=64, size=(256, 256), offset_groups=8)
+    call.run()
+    for name in ("input", "offset", "mask"):
+        call.tensors[name] = call.tensors[name].repeat(23, 1, 1, 1)
+    call.grad_output = call.grad_output.repeat(23, 1, 1, 1)
+    torch.cuda.reset_peak_memory_stats()
+    results = call.run()
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert 0 < scratch <= 160 * 2**20
+    assert torch.equal(results["output"][-1], results["output"][0])

@@ -1,0 +1,74 @@
+"""The CUDA library links and loads against the installed PyTorch. No GPU is needed."""
+
+import ctypes
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import deformkit
+from conv_cases import RANKS, small_call
+from deformkit._runtime.library import load_failure
+from deformkit._runtime.registration import OPERATORS
+
+LIBRARIES = [path for folder in deformkit.__path__ for path in Path(folder).glob("*_cuda.so")]
+CUDA_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+
+pytestmark = pytest.mark.skipif(
+    not LIBRARIES and os.environ.get("CUDA") != "ON", reason="deformkit was built without CUDA"
+)
+
+
+def binutils(*command):
+    return subprocess.run(
+        [*command, LIBRARIES[0]], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def test_importing_loads_it_with_every_symbol_resolved():
+    assert load_failure("cuda") is None
+    assert str(LIBRARIES[0].resolve()) in torch.ops.loaded_libraries
+    assert ctypes.CDLL(LIBRARIES[0], os.RTLD_NOW | os.RTLD_NOLOAD)
+
+
+def test_it_needs_only_the_stable_abi_and_keeps_its_cuda_runtime_to_itself():
+    needed = re.findall(r"NEEDED\s+(\S+)", binutils("objdump", "-p"))
+    assert {name for name in needed if re.search("torch|c10|cu|omp|python", name)} == {
+        "libtorch_cpu.so",
+        "libtorch_cuda.so",
+    }
+    symbols = binutils("nm", "--dynamic", "--demangle")
+    assert " U aoti_torch_get_current_cuda_stream" in symbols
+    assert not re.findall(r" U (?:at|c10|torch)::.*| \w _*cuda[A-Z]\w+", symbols)
+
+
+@pytest.mark.parametrize("name", [name for name, op in OPERATORS.items() if op.has_cuda_kernels])
+def test_its_operators_take_the_public_arguments_and_the_switches(name):
+    def arguments(op):
+        return [(entry.name, str(entry.type)) for entry in op.default._schema.arguments]
+
+    switches = [("deterministic", "bool"), ("allow_tf32", "bool")]
+    for public in (name, f"{name}_backward"):
+        private = getattr(torch.ops.deformkit, f"_{public}_cuda")
+        assert arguments(private) == arguments(getattr(torch.ops.deformkit, public)) + switches
+        assert private.default.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)
+
+
+@pytest.mark.parametrize("rank", RANKS)
+def test_arguments_reach_its_checks_and_errors_come_back(rank):
+    call = small_call(rank)
+    forward, backward, explain = (
+        getattr(torch.ops.deformkit, f"_deform_conv{rank}d{part}_cuda").default
+        for part in ("", "_backward", "_explain")
+    )
+    *tensors, stride, padding, _, _ = call.op_arguments
+    for op in (forward, explain):
+        with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: dilation"):
+            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, False, False)
+    with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: grad_output"):
+        backward.redispatch(
+            CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, False, False
+        )
