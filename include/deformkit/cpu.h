@@ -8,6 +8,7 @@
 #include "deformkit/aggregate.h"
 #include "deformkit/attention.h"
 #include "deformkit/conv.h"
+#include "deformkit/plan.h"
 
 namespace deformkit::cpu {
 
@@ -84,5 +85,26 @@ std::size_t attention_backward_workspace(const AttentionInputs& inputs,
 void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
                         const ConstView& grad_output, const AttentionGradients& gradients,
                         Workspace workspace, const Context& context);
+
+/// Check and plan a pass once, to run it many times. These read no tensor's memory, so data
+/// pointers may be null.
+ConvForwardPlan conv_forward_plan(const ConvInputs& inputs, const ConvOptions& options,
+                                  const Context& context);
+ConvBackwardPlan conv_backward_plan(const ConvInputs& inputs, const ConvOptions& options,
+                                    const ConvGradients& gradients, const Context& context);
+AggregateForwardPlan aggregate_forward_plan(const AggregateInputs& inputs,
+                                            const AggregateOptions& options,
+                                            const Context& context);
+AggregateBackwardPlan aggregate_backward_plan(const AggregateInputs& inputs,
+                                              const AggregateOptions& options,
+                                              const AggregateGradients& gradients,
+                                              const Context& context);
+AttentionForwardPlan attention_forward_plan(const AttentionInputs& inputs,
+                                            const AttentionOptions& options,
+                                            const Context& context);
+AttentionBackwardPlan attention_backward_plan(const AttentionInputs& inputs,
+                                              const AttentionOptions& options,
+                                              const AttentionGradients& gradients,
+                                              const Context& context);
 
 }  // namespace deformkit::cpu

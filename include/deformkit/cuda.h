@@ -10,6 +10,7 @@
 #include "deformkit/aggregate.h"
 #include "deformkit/attention.h"
 #include "deformkit/conv.h"
+#include "deformkit/plan.h"
 
 struct CUstream_st;
 
@@ -101,5 +102,27 @@ std::size_t attention_backward_workspace(const AttentionInputs& inputs,
 void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
                         const ConstView& grad_output, const AttentionGradients& gradients,
                         Workspace workspace, const Context& context);
+
+/// Check and plan a pass once, to run it many times. These read no tensor's memory, so data
+/// pointers may be null. A plan runs on its context's stream. Where it was made for an address that
+/// is a multiple of 16 bytes, or null, it refuses one that is not.
+ConvForwardPlan conv_forward_plan(const ConvInputs& inputs, const ConvOptions& options,
+                                  const Context& context);
+ConvBackwardPlan conv_backward_plan(const ConvInputs& inputs, const ConvOptions& options,
+                                    const ConvGradients& gradients, const Context& context);
+AggregateForwardPlan aggregate_forward_plan(const AggregateInputs& inputs,
+                                            const AggregateOptions& options,
+                                            const Context& context);
+AggregateBackwardPlan aggregate_backward_plan(const AggregateInputs& inputs,
+                                              const AggregateOptions& options,
+                                              const AggregateGradients& gradients,
+                                              const Context& context);
+AttentionForwardPlan attention_forward_plan(const AttentionInputs& inputs,
+                                            const AttentionOptions& options,
+                                            const Context& context);
+AttentionBackwardPlan attention_backward_plan(const AttentionInputs& inputs,
+                                              const AttentionOptions& options,
+                                              const AttentionGradients& gradients,
+                                              const Context& context);
 
 }  // namespace deformkit::cuda

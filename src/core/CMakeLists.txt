@@ -1,1 +1,2 @@
-target_sources(deformkit PRIVATE checks.cpp conv_shape.cpp gather_call.cpp gather_shape.cpp)
+target_sources(deformkit PRIVATE checks.cpp conv_call.cpp conv_shape.cpp gather_call.cpp
+                                 gather_shape.cpp)

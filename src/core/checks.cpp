@@ -11,6 +11,10 @@ bool is_empty(const Sizes& sizes) {
   return std::find(sizes.values.begin(), end, 0) != end;
 }
 
+bool is_aligned(const void* data, int bytes) {
+  return reinterpret_cast<std::uintptr_t>(data) % bytes == 0;
+}
+
 }  // namespace
 
 int64_t capped_product(int64_t a, int64_t b) {
@@ -108,7 +112,7 @@ void check_readable(const char* op, const char* name, const ConstView& view) {
   if (view.data == nullptr) {
     fail(op, name, " has shape ", view.sizes, " but no memory: its data pointer is null.");
   }
-  if (reinterpret_cast<std::uintptr_t>(view.data) % element_size(view.dtype) != 0) {
+  if (!is_aligned(view.data, element_size(view.dtype))) {
     fail(op, name, " must be aligned to its ", element_size(view.dtype),
          "-byte elements, but is not. It probably starts at an odd place in a byte buffer.");
   }
@@ -131,6 +135,29 @@ void check_writable(const char* op, const char* name, const View& view) {
       fail(op, name, " is written, so its elements must be distinct, but it has stride 0 on axis ",
            axis, ". Its strides were probably never set: see contiguous_view.");
     }
+  }
+}
+
+void check_fits_plan(const char* op, const char* name, const std::optional<ConstView>& view,
+                     const std::optional<ConstView>& planned, int alignment) {
+  const char* advice = "Make another plan for these tensors.";
+  if (view.has_value() != planned.has_value()) {
+    fail(op, name,
+         view ? " is given but the plan was made without it. "
+              : " is missing but the plan was made with it. ",
+         advice);
+  }
+  if (!view || !planned) return;
+  check_matches(op, name, *view, "the planned one", planned->sizes, planned->dtype);
+  if (is_empty(view->sizes)) return;
+  for (int axis = 0; axis < view->sizes.rank; ++axis) {
+    if (view->sizes[axis] == 1 || view->strides[axis] == planned->strides[axis]) continue;
+    fail(op, name, " has stride ", view->strides[axis], " on axis ", axis,
+         " but the plan was made for stride ", planned->strides[axis], ". ", advice);
+  }
+  if (is_aligned(planned->data, alignment) && !is_aligned(view->data, alignment)) {
+    fail(op, name, " must be aligned to ", alignment,
+         " bytes, as the planned one was, but is not. ", advice);
   }
 }
 

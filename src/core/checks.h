@@ -1,6 +1,7 @@
 // Checks and message pieces that every operator's validation shares.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/arithmetic.h"
@@ -57,6 +58,11 @@ void check_coordinate_dtype(const char* op, const char* name, DType dtype, const
 // The address and strides of a view whose sizes were checked. A written one has no stride of 0.
 void check_readable(const char* op, const char* name, const ConstView& view);
 void check_writable(const char* op, const char* name, const View& view);
+
+// A view can stand in for the one that a plan was made for: both are absent, or they have the same
+// sizes, dtype and strides. If the planned address is a multiple of `alignment`, so is the view's.
+void check_fits_plan(const char* op, const char* name, const std::optional<ConstView>& view,
+                     const std::optional<ConstView>& planned, int alignment);
 
 void check_workspace(const char* op, Workspace workspace, int64_t needed_bytes);
 

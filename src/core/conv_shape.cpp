@@ -204,24 +204,6 @@ void check_mask(const ConvShape& shape, const Sizes& sizes) {
   check_map(shape, "mask", sizes);
 }
 
-void check_inputs_readable(const char* op, const ConvInputs& inputs) {
-  check_readable(op, "input", inputs.input);
-  check_readable(op, "offset", inputs.offset);
-  check_readable(op, "weight", inputs.weight);
-  if (inputs.bias) check_readable(op, "bias", *inputs.bias);
-  if (inputs.mask) check_readable(op, "mask", *inputs.mask);
-}
-
-// Calls visit(gradient's name, gradient, tensor's name, tensor) for each gradient that is present.
-template <class Visit>
-void for_each_gradient(const ConvInputs& inputs, const ConvGradients& gradients, Visit visit) {
-  if (gradients.input) visit("grad_input", *gradients.input, "input", inputs.input);
-  if (gradients.offset) visit("grad_offset", *gradients.offset, "offset", inputs.offset);
-  if (gradients.weight) visit("grad_weight", *gradients.weight, "weight", inputs.weight);
-  if (gradients.bias) visit("grad_bias", *gradients.bias, "bias", inputs.bias);
-  if (gradients.mask) visit("grad_mask", *gradients.mask, "mask", inputs.mask);
-}
-
 }  // namespace
 
 const char* conv_name(int rank) { return kRankNames[rank - 1].op; }
@@ -302,45 +284,6 @@ Sizes output_sizes(const ConvShape& shape) {
 
 Sizes conv_output_sizes(const ConvInputs& inputs, const ConvOptions& options) {
   return output_sizes(check_conv(inputs, options));
-}
-
-WantedGradients check_conv_gradients(const ConvShape& shape, const ConvInputs& inputs,
-                                     const ConvGradients& gradients) {
-  const char* op = conv_name(shape.rank);
-  for_each_gradient(inputs, gradients,
-                    [&](const char* name, const View& gradient, const char* tensor_name,
-                        const std::optional<ConstView>& tensor) {
-                      if (!tensor)
-                        fail(op, name, " was asked for, but there is no ", tensor_name, ".");
-                      check_matches(op, name, gradient, tensor_name, tensor->sizes, tensor->dtype);
-                    });
-  return {gradients.input.has_value(), gradients.offset.has_value(), gradients.weight.has_value(),
-          gradients.bias.has_value(), gradients.mask.has_value()};
-}
-
-ConvShape check_conv_forward(const ConvInputs& inputs, const ConvOptions& options,
-                             const View& output) {
-  const ConvShape shape = check_conv(inputs, options);
-  const char* op = conv_name(shape.rank);
-  check_matches(op, "output", output, "the result", output_sizes(shape), shape.dtype);
-  check_inputs_readable(op, inputs);
-  check_writable(op, "output", output);
-  return shape;
-}
-
-ConvShape check_conv_backward(const ConvInputs& inputs, const ConvOptions& options,
-                              const ConstView& grad_output, const ConvGradients& gradients) {
-  const ConvShape shape = check_conv(inputs, options);
-  const char* op = conv_name(shape.rank);
-  check_matches(op, "grad_output", grad_output, "the output", output_sizes(shape), shape.dtype);
-  check_conv_gradients(shape, inputs, gradients);
-  check_inputs_readable(op, inputs);
-  check_readable(op, "grad_output", grad_output);
-  for_each_gradient(inputs, gradients,
-                    [&](const char* name, const View& gradient, const char*, const auto&) {
-                      check_writable(op, name, gradient);
-                    });
-  return shape;
 }
 
 }  // namespace deformkit

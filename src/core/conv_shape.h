@@ -74,14 +74,4 @@ ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options);
 
 Sizes output_sizes(const ConvShape& shape);
 
-// Checks the sizes and dtypes of the gradients that are present. Ignores addresses.
-WantedGradients check_conv_gradients(const ConvShape& shape, const ConvInputs& inputs,
-                                     const ConvGradients& gradients);
-
-// Everything that a back end must check before it runs: the above, and every view's memory.
-ConvShape check_conv_forward(const ConvInputs& inputs, const ConvOptions& options,
-                             const View& output);
-ConvShape check_conv_backward(const ConvInputs& inputs, const ConvOptions& options,
-                              const ConstView& grad_output, const ConvGradients& gradients);
-
 }  // namespace deformkit

@@ -24,37 +24,59 @@ GatherCall::GatherCall(const AttentionInputs& inputs, const AttentionOptions& op
   describe_inputs();
 }
 
-GatherCall& GatherCall::want(const GatherGradients& gradients) {
-  GatherTensor* tensors[] = {&tensors_.grad_value, &tensors_.grad_coordinates,
-                             &tensors_.grad_weights};
+GatherCall& GatherCall::want_in_order(const GatherGradients& gradients) {
   for (int role = 0; role < 3; ++role) {
     const std::optional<View>& gradient = gradients[role];
     if (!gradient) continue;
-    check_matches(names().op, names().gradients[role], *gradient, names().tensors[role],
+    check_matches(op(), names().gradients[role], *gradient, names().tensors[role],
                   inputs_[role].sizes, inputs_[role].dtype);
-    *tensors[role] = records(*gradient, role);
   }
   gradients_ = gradients;
   wanted_ = {gradients[0].has_value(), gradients[1].has_value(), gradients[2].has_value()};
+  describe_gradients();
+  return *this;
+}
+
+GatherCall& GatherCall::replace_in_order(const std::array<ConstView, 3>& inputs, int alignment) {
+  for (int role = 0; role < 3; ++role) {
+    check_fits_plan(op(), names().tensors[role], inputs[role], inputs_[role], alignment);
+  }
+  inputs_ = inputs;
+  describe_inputs();
+  return *this;
+}
+
+GatherCall& GatherCall::replace_in_order(const GatherGradients& gradients, int alignment) {
+  for (int role = 0; role < 3; ++role) {
+    check_fits_plan(op(), names().gradients[role], gradients[role], gradients_[role], alignment);
+  }
+  gradients_ = gradients;
+  describe_gradients();
   return *this;
 }
 
 GatherCall& GatherCall::bind_output(const View& output) {
-  check_matches(names().op, "output", output, "the result", output_sizes(shape_), shape_.dtype);
+  check_matches(op(), "output", output, "the result", output_sizes(shape_), shape_.dtype);
   bind("output", output);
-  check_writable(names().op, "output", output);
+  check_writable(op(), "output", output);
   return *this;
 }
 
 GatherCall& GatherCall::bind_grad_output(const ConstView& grad_output) {
-  check_matches(names().op, "grad_output", grad_output, "the output", output_sizes(shape_),
-                shape_.dtype);
+  check_matches(op(), "grad_output", grad_output, "the output", output_sizes(shape_), shape_.dtype);
   bind("grad_output", grad_output);
   for (int role = 0; role < 3; ++role) {
     const std::optional<View>& gradient = gradients_[role];
-    if (gradient) check_writable(names().op, names().gradients[role], *gradient);
+    if (gradient) check_writable(op(), names().gradients[role], *gradient);
   }
   return *this;
+}
+
+GatherCall GatherCall::full_backward() const {
+  const auto like = [&](int role) {
+    return contiguous_view<void>(nullptr, inputs_[role].dtype, inputs_[role].sizes);
+  };
+  return GatherCall(*this).want_in_order({like(0), like(1), like(2)});
 }
 
 const GatherNames& GatherCall::names() const {
@@ -103,11 +125,21 @@ void GatherCall::describe_inputs() {
   tensors_.weights = records(inputs_[2], 2);
 }
 
+void GatherCall::describe_gradients() {
+  const auto described = [&](int role) {
+    const std::optional<View>& gradient = gradients_[role];
+    return gradient ? records(*gradient, role) : GatherTensor();
+  };
+  tensors_.grad_value = described(0);
+  tensors_.grad_coordinates = described(1);
+  tensors_.grad_weights = described(2);
+}
+
 void GatherCall::bind(const char* name, const ConstView& output) {
   for (int role = 0; role < 3; ++role) {
-    check_readable(names().op, names().tensors[role], inputs_[role]);
+    check_readable(op(), names().tensors[role], inputs_[role]);
   }
-  check_readable(names().op, name, output);
+  check_readable(op(), name, output);
   tensors_.output = records(output, 0);
 }
 

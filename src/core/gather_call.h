@@ -12,26 +12,32 @@ namespace deformkit {
 // Of the sampled tensor, the coordinates and the weights.
 using GatherGradients = std::array<std::optional<View>, 3>;
 
-inline GatherGradients in_order(const AggregateGradients& gradients) {
-  return {gradients.input, gradients.offset, gradients.mask};
-}
-
-inline GatherGradients in_order(const AttentionGradients& gradients) {
-  return {gradients.value, gradients.sampling_locations, gradients.attention_weights};
-}
-
-// Each step throws Error on the first fault. Addresses matter only to the last, `bind_*`.
+// It is built in the same steps as a ConvCall.
 class GatherCall {
  public:
   GatherCall(const AggregateInputs& inputs, const AggregateOptions& options);
   GatherCall(const AttentionInputs& inputs, const AttentionOptions& options);
 
-  // Makes this a backward pass.
-  GatherCall& want(const GatherGradients& gradients);
+  // `Gradients` is AggregateGradients, AttentionGradients or GatherGradients.
+  template <class Gradients>
+  GatherCall& want(const Gradients& gradients) {
+    const auto& [value, coordinates, weights] = gradients;
+    return want_in_order({value, coordinates, weights});
+  }
+
+  // `Views` is the operator's inputs or its gradients.
+  template <class Views>
+  GatherCall& replace(const Views& views, int alignment) {
+    const auto& [value, coordinates, weights] = views;
+    return replace_in_order(std::array{value, coordinates, weights}, alignment);
+  }
 
   GatherCall& bind_output(const View& output);
   GatherCall& bind_grad_output(const ConstView& grad_output);
 
+  GatherCall full_backward() const;
+
+  const char* op() const { return names().op; }
   const GatherNames& names() const;
   // The roles are 0 for the sampled tensor, 1 for the coordinates and 2 for the weights.
   const ConstView& input(int role) const { return inputs_[role]; }
@@ -45,8 +51,12 @@ class GatherCall {
   const int64_t* device_level_sizes() const { return options_.device_spatial_shapes; }
 
  private:
+  GatherCall& want_in_order(const GatherGradients& gradients);
+  GatherCall& replace_in_order(const std::array<ConstView, 3>& inputs, int alignment);
+  GatherCall& replace_in_order(const GatherGradients& gradients, int alignment);
   GatherTensor records(const ConstView& view, int role) const;
   void describe_inputs();
+  void describe_gradients();
   void bind(const char* name, const ConstView& output);
 
   GatherShape shape_;

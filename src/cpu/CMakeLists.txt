@@ -1,11 +1,10 @@
 target_sources(deformkit PRIVATE
+  api.cpp
   backward_plan.cpp
   channel_layout.cpp
-  conv.cpp
   conv_driver.cpp
   conv_plan.cpp
   forward_plan.cpp
-  gather.cpp
   gather_driver.cpp
   gather_plan.cpp
   machine.cpp

@@ -76,23 +76,24 @@ void reserve_workspace(BackwardPlan& plan) {
   const int64_t positions = plan.staged.plane_positions;
   const int64_t weights = plan.by_output_offset(plan.channels.strip(plan.channels.strips()));
   plan.band_weight_elements = plan.wanted.weight ? plan.forward_weight_elements() : 0;
-  Arena arena;
-  Arena worker;
-  planning::reserve_shared(plan, arena, worker, plan.reads_input() ? positions : 0,
+  WorkspaceLayout layout;
+  WorkspaceLayout worker;
+  planning::reserve_shared(plan, layout, worker, plan.reads_input() ? positions : 0,
                            plan.reads_weight() ? weights : 0);
   plan.gradient_regions = {
-      .planes = arena.reserve({plan.channels.columns(), plan.wanted.input ? positions : 0, real}),
-      .weights = arena.reserve({plan.bands, plan.band_weight_elements, real}),
-      .bias = arena.reserve({plan.bands, plan.shape.out_channels, sizeof(double)}),
-      .sums = arena.reserve({plan.shares_offsets ? plan.tasks() : plan.workers, plan.sum_bytes}),
-      .spills = arena.reserve({plan.tasks(), plan.spill_bytes})};
+      .planes =
+          layout.add({plan.channels.columns(), plan.wanted.input ? positions : 0, real}).start,
+      .weights = layout.add({plan.bands, plan.band_weight_elements, real}).start,
+      .bias = layout.add({plan.bands, plan.shape.out_channels, sizeof(double)}).start,
+      .sums = layout.add({plan.shares_offsets ? plan.tasks() : plan.workers, plan.sum_bytes}).start,
+      .spills = layout.add({plan.tasks(), plan.spill_bytes}).start};
   const int64_t paired_pixels = plan.bf16_dot ? plan.tile_pixels : 0;
   plan.gradient_worker_regions = {
-      .panel = worker.reserve({plan.tile_pixels, plan.panel_stride, real}),
-      .dots = worker.reserve({plan.table_taps, plan.shape.corners(), plan.tile_pixels, real}),
-      .column_pairs = worker.reserve({paired_pixels, plan.tile_stride, real}),
-      .row_pairs = worker.reserve({paired_pixels / 2, plan.tile_stride, real})};
-  planning::reserve_workers(plan, arena, worker);
+      .panel = worker.add({plan.tile_pixels, plan.panel_stride, real}).start,
+      .dots = worker.add({plan.table_taps, plan.shape.corners(), plan.tile_pixels, real}).start,
+      .column_pairs = worker.add({paired_pixels, plan.tile_stride, real}).start,
+      .row_pairs = worker.add({paired_pixels / 2, plan.tile_stride, real}).start};
+  planning::reserve_workers(plan, layout, worker);
 }
 
 // Cycles until the last worker is done with a chunk, as a guess.
@@ -206,9 +207,8 @@ BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted
 
 std::string describe(const BackwardPlan& plan) {
   return planning::describe(
-      plan, "backward",
-      concat(plan.parts(), " parts of the channels x ", plan.bands, " bands of pixels, in ",
-             ceil_div(band_pixels(plan), plan.round_pixels), " rounds"));
+      plan, concat(plan.parts(), " parts of the channels x ", plan.bands, " bands of pixels, in ",
+                   ceil_div(band_pixels(plan), plan.round_pixels), " rounds"));
 }
 
 }  // namespace deformkit::cpu

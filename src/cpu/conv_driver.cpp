@@ -28,8 +28,8 @@ WeightTensor weight_tensor(const std::optional<ConstView>& view) {
 }
 
 ConvJob make_job(const ConvInputs& inputs, Workspace workspace) {
-  return {Arena::start_of(workspace), PixelTensor(inputs.input), PixelTensor(inputs.offset),
-          pixel_tensor(inputs.mask), weight_tensor(inputs.weight)};
+  return {WorkspaceLayout::start_of(workspace), PixelTensor(inputs.input),
+          PixelTensor(inputs.offset), pixel_tensor(inputs.mask), weight_tensor(inputs.weight)};
 }
 
 Range chunk_at(const ConvPlan& plan, int64_t image) {
@@ -83,13 +83,12 @@ void run_rounds(const Scheduler& scheduler, const ConvKernels& kernels, const Ba
   }
 }
 
-}  // namespace
-
-void run_forward(const ForwardPlan& plan, const ConvInputs& inputs, const View& output,
-                 Workspace workspace, const ParallelFor& parallel_for) {
+void run_pass(const ForwardPlan& plan, const ConvCall& call, Workspace workspace,
+              const ParallelFor& parallel_for) {
+  const ConvInputs& inputs = call.inputs();
   const ConvKernels& kernels = kernels_for(plan);
   ForwardJob job{make_job(inputs, workspace), &plan, weight_tensor(inputs.bias),
-                 PixelTensor(output)};
+                 PixelTensor(call.output())};
   const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
   for (int64_t image = 0; image < plan.shape.batch; image += plan.staged.images) {
     job.images = chunk_at(plan, image);
@@ -98,14 +97,14 @@ void run_forward(const ForwardPlan& plan, const ConvInputs& inputs, const View& 
   }
 }
 
-void run_backward(const BackwardPlan& plan, const ConvInputs& inputs, const ConstView& grad_output,
-                  const ConvGradients& gradients, Workspace workspace,
-                  const ParallelFor& parallel_for) {
+void run_pass(const BackwardPlan& plan, const ConvCall& call, Workspace workspace,
+              const ParallelFor& parallel_for) {
+  const ConvGradients& gradients = call.gradients();
   const ConvKernels& kernels = kernels_for(plan);
-  BackwardJob job{make_job(inputs, workspace),     &plan,
-                  PixelTensor(grad_output),        pixel_tensor(gradients.input),
-                  pixel_tensor(gradients.offset),  pixel_tensor(gradients.mask),
-                  weight_tensor(gradients.weight), weight_tensor(gradients.bias)};
+  BackwardJob job{make_job(call.inputs(), workspace), &plan,
+                  PixelTensor(call.grad_output()),    pixel_tensor(gradients.input),
+                  pixel_tensor(gradients.offset),     pixel_tensor(gradients.mask),
+                  weight_tensor(gradients.weight),    weight_tensor(gradients.bias)};
   const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
   // An empty batch is one empty chunk, which leaves the parameters' gradients at zero.
   for (int64_t image = 0; image < larger(plan.shape.batch, 1); image += plan.staged.images) {
@@ -116,6 +115,25 @@ void run_backward(const BackwardPlan& plan, const ConvInputs& inputs, const Cons
                plan.wanted.weight && job.images.end == plan.shape.batch);
   }
   if (plan.wanted.bias) kernels.write_grad_bias(job);
+}
+
+}  // namespace
+
+ConvCallPlan plan_conv(const ConvCall& call, const Context& context) {
+  const Machine machine = this_machine(call.op(), context);
+  const std::optional<WantedGradients>& wanted = call.wanted();
+  return wanted ? ConvCallPlan(plan_backward(call.shape(), *wanted, machine))
+                : ConvCallPlan(plan_forward(call.shape(), machine));
+}
+
+std::string describe(const ConvCallPlan& plan) {
+  return std::visit([](const auto& pass) { return describe(pass); }, plan.pass);
+}
+
+void run_conv(const ConvCallPlan& plan, const ConvCall& call, Workspace workspace,
+              const Context& context) {
+  std::visit([&](const auto& pass) { run_pass(pass, call, workspace, context.parallel_for); },
+             plan.pass);
 }
 
 }  // namespace deformkit::cpu

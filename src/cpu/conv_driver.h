@@ -1,15 +1,29 @@
-// Runs a plan, phase by phase, on arguments that were checked.
+// Plans a checked convolution, and runs the plan phase by phase.
 #pragma once
 
+#include <string>
+#include <variant>
+
+#include "core/conv_call.h"
 #include "cpu/conv_plan.h"
 
 namespace deformkit::cpu {
 
-void run_forward(const ForwardPlan& plan, const ConvInputs& inputs, const View& output,
-                 Workspace workspace, const ParallelFor& parallel_for);
+// The plan of whichever pass a call is.
+struct ConvCallPlan {
+  std::variant<ForwardPlan, BackwardPlan> pass;
+  int64_t workspace_bytes;
 
-void run_backward(const BackwardPlan& plan, const ConvInputs& inputs, const ConstView& grad_output,
-                  const ConvGradients& gradients, Workspace workspace,
-                  const ParallelFor& parallel_for);
+  template <class PassPlan>
+  explicit ConvCallPlan(const PassPlan& plan) : pass(plan), workspace_bytes(plan.workspace_bytes) {}
+};
+
+ConvCallPlan plan_conv(const ConvCall& call, const Context& context);
+
+std::string describe(const ConvCallPlan& plan);
+
+// `call` is bound to its output, or to the output's gradient.
+void run_conv(const ConvCallPlan& plan, const ConvCall& call, Workspace workspace,
+              const Context& context);
 
 }  // namespace deformkit::cpu

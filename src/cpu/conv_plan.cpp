@@ -133,25 +133,25 @@ void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes, int64_
   plan.table_taps = std::clamp(kMostTableBytes / tap_bytes, int64_t{1}, plan.shape.taps());
 }
 
-void reserve_shared(ConvPlan& plan, Arena& arena, Arena& worker, int64_t plane_positions,
-                    int64_t weight_elements) {
+void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& worker,
+                    int64_t plane_positions, int64_t weight_elements) {
   const int64_t real = plan.real_bytes;
   const int64_t pixels = plan.tile_pixels;
-  plan.regions.scheduler = arena.reserve({plan.workers, Scheduler::kBytesPerWorker});
-  plan.regions.planes = arena.reserve({plan.channels.columns(), plane_positions, real});
-  plan.regions.weights = arena.reserve({weight_elements, real});
+  plan.regions.scheduler = layout.add({plan.workers, Scheduler::kBytesPerWorker}).start;
+  plan.regions.planes = layout.add({plan.channels.columns(), plane_positions, real}).start;
+  plan.regions.weights = layout.add({weight_elements, real}).start;
   plan.worker_regions = {
-      .origins = worker.reserve({plan.shape.rank + 1, pixels, sizeof(int64_t)}),
-      .table = worker.reserve({plan.table_taps, plan.table_rows(), pixels, real}),
-      .positions = worker.reserve({plan.table_taps, pixels, sizeof(int64_t)}),
-      .panel = worker.reserve({pixels, plan.panel_stride, real}),
-      .tile = worker.reserve({pixels, plan.tile_stride, real})};
+      .origins = worker.add({plan.shape.rank + 1, pixels, sizeof(int64_t)}).start,
+      .table = worker.add({plan.table_taps, plan.table_rows(), pixels, real}).start,
+      .positions = worker.add({plan.table_taps, pixels, sizeof(int64_t)}).start,
+      .panel = worker.add({pixels, plan.panel_stride, real}).start,
+      .tile = worker.add({pixels, plan.tile_stride, real}).start};
 }
 
-void reserve_workers(ConvPlan& plan, Arena& arena, const Arena& worker) {
+void reserve_workers(ConvPlan& plan, WorkspaceLayout& layout, const WorkspaceLayout& worker) {
   plan.worker_bytes = worker.bytes();
-  plan.regions.workers = arena.reserve({plan.workers, plan.worker_bytes});
-  plan.workspace_bytes = arena.workspace_bytes();
+  plan.regions.workers = layout.add({plan.workers, plan.worker_bytes}).start;
+  plan.workspace_bytes = layout.workspace_bytes();
 }
 
 void check_workspace_size(const ConvPlan& plan) {
@@ -161,19 +161,19 @@ void check_workspace_size(const ConvPlan& plan) {
        " pixels) or the weight is too large: ", "the scratch would pass the limit of 2^48 bytes.");
 }
 
-std::string describe(const ConvPlan& plan, const char* pass, const std::string& tasks) {
+std::string describe(const ConvPlan& plan, const std::string& tasks) {
   const bool dense = plan.channels.mixing() == Mixing::kDense;
   const Strip strip = plan.channels.strip(0);
   const char* arithmetic = plan.real_bytes == 8 ? "float64" : "float32";
-  return concat(pass, ": ", dense ? "dense" : "lanewise", " kernel, ", isa_name(plan.machine.isa),
-                ", ", plan.bf16_dot ? "bfloat16 dot products" : arithmetic, ", ", plan.workers,
-                " of ", plan.machine.threads, " threads\n  tile: up to ", plan.tile_pixels,
-                " pixels x ", plan.panel_depth, " samples deep (L1 ", plan.machine.l1_bytes / kKiB,
-                " KiB, L2 ", plan.machine.l2_bytes / kKiB,
-                " KiB)\n  channels: ", plan.channels.strips(), " x ", strip.runs * strip.lanes,
-                ", sampled ", smaller(strip.lanes, kWidestPiece), " at a time\n  tasks: ", tasks,
-                ", for ", plan.staged.images, plan.staged.images == 1 ? " image" : " images",
-                " at a time\n  scratch: ", ceil_div(plan.workspace_bytes, kKiB), " KiB\n");
+  return concat(dense ? "dense" : "lanewise", " kernel, ", isa_name(plan.machine.isa), ", ",
+                plan.bf16_dot ? "bfloat16 dot products" : arithmetic, ", ", plan.workers, " of ",
+                plan.machine.threads, " threads\n  tile: up to ", plan.tile_pixels, " pixels x ",
+                plan.panel_depth, " samples deep (L1 ", plan.machine.l1_bytes / kKiB, " KiB, L2 ",
+                plan.machine.l2_bytes / kKiB, " KiB)\n  channels: ", plan.channels.strips(), " x ",
+                strip.runs * strip.lanes, ", sampled ", smaller(strip.lanes, kWidestPiece),
+                " at a time\n  tasks: ", tasks, ", for ", plan.staged.images,
+                plan.staged.images == 1 ? " image" : " images",
+                " at a time\n  scratch: ", ceil_div(plan.workspace_bytes, kKiB), " KiB");
 }
 
 }  // namespace planning

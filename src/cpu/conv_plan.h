@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "cpu/arena.h"
 #include "cpu/channel_layout.h"
 #include "cpu/machine.h"
 #include "cpu/staged_layout.h"
@@ -182,12 +181,12 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int6
 void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes,
                  int64_t most_pixels = kSizeLimit);
 
-void reserve_shared(ConvPlan& plan, Arena& arena, Arena& worker, int64_t plane_positions,
-                    int64_t weight_elements);
-void reserve_workers(ConvPlan& plan, Arena& arena, const Arena& worker);
+void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& worker,
+                    int64_t plane_positions, int64_t weight_elements);
+void reserve_workers(ConvPlan& plan, WorkspaceLayout& layout, const WorkspaceLayout& worker);
 void check_workspace_size(const ConvPlan& plan);
 
-std::string describe(const ConvPlan& plan, const char* pass, const std::string& tasks);
+std::string describe(const ConvPlan& plan, const std::string& tasks);
 
 }  // namespace planning
 }  // namespace deformkit::cpu

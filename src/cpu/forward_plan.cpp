@@ -66,21 +66,20 @@ ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {
     planning::choose_tile(plan, kLanewisePanelDepth, lanes);
   }
 
-  Arena arena;
-  Arena worker;
-  planning::reserve_shared(plan, arena, worker, plan.staged.plane_positions,
+  WorkspaceLayout layout;
+  WorkspaceLayout worker;
+  planning::reserve_shared(plan, layout, worker, plan.staged.plane_positions,
                            plan.forward_weight_elements());
-  plan.bias_region = worker.reserve({plan.tile_stride, plan.real_bytes});
-  planning::reserve_workers(plan, arena, worker);
+  plan.bias_region = worker.add({plan.tile_stride, plan.real_bytes}).start;
+  planning::reserve_workers(plan, layout, worker);
   planning::check_workspace_size(plan);
   return plan;
 }
 
 std::string describe(const ForwardPlan& plan) {
   const int64_t pixels = plan.staged.images * plan.shape.output_pixels();
-  return planning::describe(plan, "forward",
-                            concat(ForwardTasks(plan, pixels).tiles(), " tiles x ", plan.parts(),
-                                   " parts of the channels"));
+  return planning::describe(plan, concat(ForwardTasks(plan, pixels).tiles(), " tiles x ",
+                                         plan.parts(), " parts of the channels"));
 }
 
 }  // namespace deformkit::cpu

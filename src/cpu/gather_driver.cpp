@@ -1,6 +1,5 @@
 #include "cpu/gather_driver.h"
 
-#include "cpu/arena.h"
 #include "cpu/dispatch.h"
 #include "cpu/gather_kernels.h"
 #include "cpu/scheduler.h"
@@ -36,16 +35,16 @@ GatherPlan plan_gather(const GatherCall& call, const Context& context) {
 }
 
 void run_gather(const GatherPlan& plan, const GatherCall& call, Workspace workspace,
-                const ParallelFor& parallel_for) {
-  check_workspace(plan.shape.name(), workspace, plan.workspace_bytes);
+                const Context& context) {
   if (plan.tasks() == 0) return;
   const GatherKernels& kernels = with_isa(plan.isa, [&](auto isa) -> const GatherKernels& {
     return gather_kernels<decltype(isa)::value>(plan.shape.dtype);
   });
-  const GatherJob job{plan, call.tensors(), Arena::start_of(workspace)};
+  const GatherJob job{plan, call.tensors(), WorkspaceLayout::start_of(workspace)};
   find_anchors(call, reinterpret_cast<Anchor*>(job.workspace + plan.regions.anchors));
   kernels.spread_anchors(job);
-  const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
+  const Scheduler scheduler(context.parallel_for, plan.workers,
+                            job.workspace + plan.regions.scheduler);
   const auto run_task = [&](int64_t task, int worker) { kernels.run_task(job, task, worker); };
   const auto join_parts = [&](int64_t task, int /*worker*/) { kernels.join_parts(job, task); };
   scheduler.run(plan.tasks(), std::cref(run_task));

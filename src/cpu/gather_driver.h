@@ -10,6 +10,6 @@ GatherPlan plan_gather(const GatherCall& call, const Context& context);
 
 // `call` is bound to its output, or to the output's gradient.
 void run_gather(const GatherPlan& plan, const GatherCall& call, Workspace workspace,
-                const ParallelFor& parallel_for);
+                const Context& context);
 
 }  // namespace deformkit::cpu

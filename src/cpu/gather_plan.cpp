@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/arena.h"
 #include "cpu/scheduler.h"
 
 namespace deformkit::cpu {
@@ -83,29 +82,28 @@ void lay_out(GatherPlan& plan) {
   const GatherShape& shape = plan.shape;
   const int64_t real = real_bytes(shape);
   const int64_t samples = plan.tile_samples;
-  Arena worker;
+  WorkspaceLayout worker;
   plan.worker_regions = {
-      .origins = worker.reserve({2, samples + kSampleGranule, sizeof(int64_t)}),
-      .cells = worker.reserve({2, samples, sizeof(int64_t)}),
-      .corners = worker.reserve({4, samples, sizeof(int64_t)}),
-      .reals = worker.reserve({kTileRealRows, samples, real}),
-      .channels = worker.reserve({plan.tile_queries, shape.channels, real}),
-      .plane = worker.reserve(
-          {kSpareRows + (plan.stages_value ? shape.pixels : 0), shape.channels, real})};
+      .origins = worker.add({2, samples + kSampleGranule, sizeof(int64_t)}).start,
+      .cells = worker.add({2, samples, sizeof(int64_t)}).start,
+      .corners = worker.add({4, samples, sizeof(int64_t)}).start,
+      .reals = worker.add({kTileRealRows, samples, real}).start,
+      .channels = worker.add({plan.tile_queries, shape.channels, real}).start,
+      .plane =
+          worker.add({kSpareRows + (plan.stages_value ? shape.pixels : 0), shape.channels, real})
+              .start};
   plan.worker_bytes = worker.bytes();
 
   const int64_t sum_planes = plan.query_parts > 1 ? plan.tasks() : plan.workers;
-  Arena arena;
-  plan.regions = {.scheduler = arena.reserve({plan.workers, Scheduler::kBytesPerWorker}),
-                  .anchors = arena.reserve({shape.points(), sizeof(Anchor)}),
-                  .anchor_indices = arena.reserve({kAnchorIndexRows, samples, sizeof(int64_t)}),
-                  .anchor_reals = arena.reserve({kAnchorRealRows, samples, real}),
-                  .sums = arena.reserve({plan.wanted.value ? sum_planes : 0, plan.plane_bytes}),
-                  .workers = arena.reserve({plan.workers, plan.worker_bytes})};
-  if (arena.bytes() > kSizeLimit) {
-    fail(shape.name(), "this call is too large: its scratch would pass the limit of 2^48 bytes.");
-  }
-  plan.workspace_bytes = shape.batch > 0 ? arena.workspace_bytes() : 0;
+  WorkspaceLayout layout;
+  plan.regions = {.scheduler = layout.add({plan.workers, Scheduler::kBytesPerWorker}).start,
+                  .anchors = layout.add({shape.points(), sizeof(Anchor)}).start,
+                  .anchor_indices = layout.add({kAnchorIndexRows, samples, sizeof(int64_t)}).start,
+                  .anchor_reals = layout.add({kAnchorRealRows, samples, real}).start,
+                  .sums = layout.add({plan.wanted.value ? sum_planes : 0, plan.plane_bytes}).start,
+                  .workers = layout.add({plan.workers, plan.worker_bytes}).start};
+  check_workspace_size(shape.name(), layout.bytes());
+  plan.workspace_bytes = shape.batch > 0 ? layout.workspace_bytes() : 0;
 }
 
 }  // namespace
@@ -130,11 +128,10 @@ GatherPlan plan_gather(const GatherShape& shape, const GatherTensor& value,
 }
 
 std::string describe(const GatherPlan& plan) {
-  return concat(plan.is_backward ? "backward" : "forward", ": isa=", isa_name(plan.isa),
-                " workers=", plan.workers, " tasks=", plan.tasks(),
+  return concat("isa=", isa_name(plan.isa), " workers=", plan.workers, " tasks=", plan.tasks(),
                 " query_parts=", plan.query_parts, " tile_queries=", plan.tile_queries,
                 " value=", plan.stages_value ? "staged" : "in-place",
-                " index=", plan.narrow_index ? 32 : 64, " workspace=", plan.workspace_bytes, "\n");
+                " index=", plan.narrow_index ? 32 : 64, " workspace=", plan.workspace_bytes);
 }
 
 }  // namespace deformkit::cpu

@@ -1,7 +1,7 @@
 // What the planners know about the CPU.
 #pragma once
 
-#include "core/arithmetic.h"
+#include "core/workspace.h"
 #include "deformkit/cpu.h"
 
 namespace deformkit::cpu {
@@ -9,6 +9,9 @@ namespace deformkit::cpu {
 inline constexpr int64_t kCacheLine = 64;
 inline constexpr int64_t kKiB = 1024;
 inline constexpr int64_t kMiB = 1024 * kKiB;
+
+// Regions start on a cache line, so that no two workers write to the same one.
+using WorkspaceLayout = BasicWorkspaceLayout<kCacheLine>;
 
 constexpr int vector_bytes(Isa isa) {
   if (isa == Isa::kAvx512) return 64;

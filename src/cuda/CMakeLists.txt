@@ -1,5 +1,6 @@
 # The tests compile the same files for the emulator, with or without nvcc.
 set(sources
+  api.cpp
   conv.cu
   conv_direct.cu
   conv_matrix_data.cu

@@ -1,5 +1,4 @@
-// The public convolution: checks, plans, and queues the kernels pass by pass.
-#include "core/checks.h"
+// Queues a convolution's kernels, pass by pass.
 #include "cuda/conv_kernels.h"
 #include "cuda/repack.h"
 
@@ -15,9 +14,7 @@ class ConvDriver {
         plan_(plan),
         workspace_(workspace),
         queue_{conv_name(shape.rank), context},
-        job_{queue_, shape, plan} {
-    check_workspace(queue_.op, workspace, plan.workspace_bytes);
-  }
+        job_{queue_, shape, plan} {}
 
   void forward(const View& output) const {
     const Strided weight = prepare_weight(false);
@@ -110,50 +107,16 @@ class ConvDriver {
   ConvJob job_;
 };
 
-ConvPlan forward_plan(const ConvShape& shape, const ConvInputs& inputs, const Context& context) {
-  return plan_conv_forward(shape, input_layout(shape, inputs.input), context);
-}
-
-ConvPlan backward_plan(const ConvShape& shape, const ConvInputs& inputs,
-                       const ConvGradients& gradients, const Context& context) {
-  return plan_conv_backward(shape, input_layout(shape, inputs.input),
-                            check_conv_gradients(shape, inputs, gradients), context);
-}
-
 }  // namespace
 
-std::size_t conv_forward_workspace(const ConvInputs& inputs, const ConvOptions& options,
-                                   const Context& context) {
-  return forward_plan(check_conv(inputs, options), inputs, context).workspace_bytes;
-}
-
-void conv_forward(const ConvInputs& inputs, const ConvOptions& options, const View& output,
-                  Workspace workspace, const Context& context) {
-  const ConvShape shape = check_conv_forward(inputs, options, output);
-  const ConvPlan plan = forward_plan(shape, inputs, context);
-  ConvDriver(shape, inputs, plan, workspace, context).forward(output);
-}
-
-std::size_t conv_backward_workspace(const ConvInputs& inputs, const ConvOptions& options,
-                                    const ConvGradients& gradients, const Context& context) {
-  return backward_plan(check_conv(inputs, options), inputs, gradients, context).workspace_bytes;
-}
-
-void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
-                   const ConstView& grad_output, const ConvGradients& gradients,
-                   Workspace workspace, const Context& context) {
-  const ConvShape shape = check_conv_backward(inputs, options, grad_output, gradients);
-  const ConvPlan plan = backward_plan(shape, inputs, gradients, context);
-  ConvDriver(shape, inputs, plan, workspace, context).backward(grad_output, gradients);
-}
-
-std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
-                         const Context& context) {
-  const ConvShape shape = check_conv(inputs, options);
-  const WantedGradients all{true, true, true, shape.has_bias, shape.has_mask};
-  return concat(
-      "forward: ", describe(forward_plan(shape, inputs, context)), "\nbackward: ",
-      describe(plan_conv_backward(shape, input_layout(shape, inputs.input), all, context)));
+void run_conv(const ConvPlan& plan, const ConvCall& call, Workspace workspace,
+              const Context& context) {
+  const ConvDriver driver(call.shape(), call.inputs(), plan, workspace, context);
+  if (call.wanted()) {
+    driver.backward(call.grad_output(), call.gradients());
+  } else {
+    driver.forward(call.output());
+  }
 }
 
 }  // namespace deformkit::cuda

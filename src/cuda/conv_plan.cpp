@@ -142,11 +142,11 @@ ConvPlan plan_conv_forward(const ConvShape& shape, InputLayout layout, const Con
   plan.pass_images = choose_pass_images(shape.batch, image_bytes, context.device);
   if (plan.direct || shape.batch == 0) return plan;
   WorkspaceLayout workspace;
-  plan.packed_input = workspace.add(plan.pass_images * image_bytes);
+  plan.packed_input = workspace.add({plan.pass_images * image_bytes});
   plan.packed_weight =
-      workspace.add(scratch_bytes(shape, shape.out_channels * shape.taps(),
-                                  plan.padded_group_inputs * element_size(plan.operand)));
-  plan.workspace_bytes = workspace.bytes();
+      workspace.add({scratch_bytes(shape, shape.out_channels * shape.taps(),
+                                   plan.padded_group_inputs * element_size(plan.operand))});
+  plan.workspace_bytes = workspace.workspace_bytes();
   return plan;
 }
 
@@ -176,28 +176,35 @@ ConvPlan plan_conv_backward(const ConvShape& shape, InputLayout layout,
   if (shape.batch == 0) return plan;
 
   WorkspaceLayout workspace;
-  plan.packed_input = workspace.add(plan.pass_images * input_bytes);
-  plan.packed_grad_output = workspace.add(plan.pass_images * grad_bytes);
-  if (wanted.input) plan.input_sums = workspace.add(plan.accumulator.bytes(plan.pass_images));
+  plan.packed_input = workspace.add({plan.pass_images * input_bytes});
+  plan.packed_grad_output = workspace.add({plan.pass_images * grad_bytes});
+  if (wanted.input) plan.input_sums = workspace.add({plan.accumulator.bytes(plan.pass_images)});
   if (!plan.direct && wants_data_gradient(wanted)) {
     plan.packed_weight =
-        workspace.add(scratch_bytes(shape, capped_product(shape.taps(), padded_inputs),
-                                    plan.padded_group_outputs * operand_size));
+        workspace.add({scratch_bytes(shape, capped_product(shape.taps(), padded_inputs),
+                                     plan.padded_group_outputs * operand_size)});
   }
   if (wanted.weight) {
     plan.weight_parts = choose_weight_parts(shape, plan, device);
-    plan.weight_sums = workspace.add(scratch_bytes(shape, shape.out_channels * shape.taps(),
-                                                   plan.padded_group_inputs * real_size) *
-                                     plan.weight_parts);
+    plan.weight_sums = workspace.add({scratch_bytes(shape, shape.out_channels * shape.taps(),
+                                                    plan.padded_group_inputs * real_size) *
+                                      plan.weight_parts});
   }
   if (wanted.bias) {
     const int64_t warps = ceil_div(shape.out_channels, 16);
     plan.bias_parts = choose_parts(shape.batch * shape.output_pixels(),
                                    device.multiprocessors * kWarpsPerMultiprocessor / warps);
-    plan.bias_sums = workspace.add(plan.bias_parts * shape.out_channels * real_size);
+    plan.bias_sums = workspace.add({plan.bias_parts * shape.out_channels * real_size});
   }
-  plan.workspace_bytes = workspace.bytes();
+  plan.workspace_bytes = workspace.workspace_bytes();
   return plan;
+}
+
+ConvPlan plan_conv(const ConvCall& call, const Context& context) {
+  const InputLayout layout = input_layout(call.shape(), call.inputs().input);
+  const std::optional<WantedGradients>& wanted = call.wanted();
+  return wanted ? plan_conv_backward(call.shape(), layout, *wanted, context)
+                : plan_conv_forward(call.shape(), layout, context);
 }
 
 std::string describe(const ConvPlan& plan) {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/conv_shape.h"
+#include "core/conv_call.h"
 #include "cuda/accumulator_plan.h"
 #include "cuda/workspace.h"
 #include "deformkit/cuda.h"
@@ -73,6 +73,12 @@ ConvPlan plan_conv_forward(const ConvShape& shape, InputLayout layout, const Con
 ConvPlan plan_conv_backward(const ConvShape& shape, InputLayout layout,
                             const WantedGradients& wanted, const Context& context);
 
+ConvPlan plan_conv(const ConvCall& call, const Context& context);
+
 std::string describe(const ConvPlan& plan);
+
+// Queues the kernels. `call` is bound to its output, or to the output's gradient.
+void run_conv(const ConvPlan& plan, const ConvCall& call, Workspace workspace,
+              const Context& context);
 
 }  // namespace deformkit::cuda

@@ -1,5 +1,4 @@
-// The public aggregation and attention: checks, plans, and queues the kernels pass by pass.
-#include "core/checks.h"
+// Queues the kernels of aggregation and attention, pass by pass.
 #include "cuda/gather_anchors.h"
 #include "cuda/gather_kernels.h"
 #include "cuda/gather_plan.h"
@@ -94,17 +93,12 @@ struct GatherPass {
   }
 };
 
-void run(const GatherCall& call, Workspace workspace, const Context& context) {
-  run_gather(plan_gather(call, context), call, workspace, context);
-}
-
 }  // namespace
 
 void run_gather(const GatherPlan& plan, const GatherCall& call, Workspace workspace,
                 const Context& context) {
   const GatherShape& shape = call.shape();
   const Queue queue{shape.name(), context};
-  check_workspace(queue.op, workspace, plan.workspace_bytes);
   if (shape.batch == 0) return;
   const GatherWanted wanted = call.wanted().value_or(GatherWanted());
   with_element_type(shape.dtype, [&]<class T>(std::type_identity<T>) {
@@ -119,56 +113,6 @@ void run_gather(const GatherPlan& plan, const GatherCall& call, Workspace worksp
       if (!call.wanted()) pass.forward();
     }
   });
-}
-
-std::size_t aggregate_forward_workspace(const AggregateInputs& inputs,
-                                        const AggregateOptions& options, const Context& context) {
-  return plan_gather(GatherCall(inputs, options), context).workspace_bytes;
-}
-
-void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
-                       const View& output, Workspace workspace, const Context& context) {
-  run(GatherCall(inputs, options).bind_output(output), workspace, context);
-}
-
-std::size_t aggregate_backward_workspace(const AggregateInputs& inputs,
-                                         const AggregateOptions& options,
-                                         const AggregateGradients& gradients,
-                                         const Context& context) {
-  return plan_gather(GatherCall(inputs, options).want(in_order(gradients)), context)
-      .workspace_bytes;
-}
-
-void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
-                        const ConstView& grad_output, const AggregateGradients& gradients,
-                        Workspace workspace, const Context& context) {
-  run(GatherCall(inputs, options).want(in_order(gradients)).bind_grad_output(grad_output),
-      workspace, context);
-}
-
-std::size_t attention_forward_workspace(const AttentionInputs& inputs,
-                                        const AttentionOptions& options, const Context& context) {
-  return plan_gather(GatherCall(inputs, options), context).workspace_bytes;
-}
-
-void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
-                       const View& output, Workspace workspace, const Context& context) {
-  run(GatherCall(inputs, options).bind_output(output), workspace, context);
-}
-
-std::size_t attention_backward_workspace(const AttentionInputs& inputs,
-                                         const AttentionOptions& options,
-                                         const AttentionGradients& gradients,
-                                         const Context& context) {
-  return plan_gather(GatherCall(inputs, options).want(in_order(gradients)), context)
-      .workspace_bytes;
-}
-
-void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
-                        const ConstView& grad_output, const AttentionGradients& gradients,
-                        Workspace workspace, const Context& context) {
-  run(GatherCall(inputs, options).want(in_order(gradients)).bind_grad_output(grad_output),
-      workspace, context);
 }
 
 }  // namespace deformkit::cuda

@@ -67,18 +67,17 @@ GatherPlan plan_gather(const GatherCall& call, const Context& context) {
       reads && !in_place ? shape.pixels * shape.groups * plan.padded_channels * size : 0;
   const int64_t sum_bytes = wanted.value ? plan_scatter(plan, call, context) : 0;
   if (shape.batch == 0) return plan;
-  if (value_bytes + sum_bytes + capped_product(shape.points(), sizeof(Anchor)) > kSizeLimit) {
-    fail(shape.name(), "this call is too large: its scratch would pass the limit of 2^48 bytes.");
-  }
+  check_workspace_size(call.op(),
+                       value_bytes + sum_bytes + capped_product(shape.points(), sizeof(Anchor)));
   plan.pass_images = value_bytes + sum_bytes == 0
                          ? shape.batch
                          : choose_pass_images(shape.batch, value_bytes + sum_bytes, context.device);
 
   WorkspaceLayout workspace;
-  plan.anchors = workspace.add(shape.points() * int64_t{sizeof(Anchor)});
-  plan.packed_value = workspace.add(plan.pass_images * value_bytes);
-  if (sum_bytes > 0) plan.sums = workspace.add(plan.accumulator.bytes(plan.pass_images));
-  plan.workspace_bytes = workspace.bytes();
+  plan.anchors = workspace.add({shape.points() * int64_t{sizeof(Anchor)}});
+  plan.packed_value = workspace.add({plan.pass_images * value_bytes});
+  if (sum_bytes > 0) plan.sums = workspace.add({plan.accumulator.bytes(plan.pass_images)});
+  plan.workspace_bytes = workspace.workspace_bytes();
   return plan;
 }
 

@@ -1,40 +1,16 @@
-// Divides a caller's workspace into aligned parts.
+// How a GPU's workspace is laid out, and how many images go through it at once.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "core/workspace.h"
 #include "deformkit/cuda.h"
 
 namespace deformkit::cuda {
 
-struct Region {
-  int64_t start = 0;
-  int64_t bytes = 0;
-};
-
-class WorkspaceLayout {
- public:
-  Region add(int64_t bytes) {
-    const Region region{end_, bytes};
-    end_ += round_up(bytes, kAlignment);
-    return region;
-  }
-
-  // With room to align the workspace's address.
-  int64_t bytes() const { return end_ == 0 ? 0 : end_ + kAlignment; }
-
-  static void* address(Workspace workspace, Region region) {
-    if (region.bytes == 0) return nullptr;
-    const auto misalignment = reinterpret_cast<std::uintptr_t>(workspace.data) % kAlignment;
-    return static_cast<char*>(workspace.data) + (kAlignment - misalignment) + region.start;
-  }
-
- private:
-  static constexpr int64_t kAlignment = 256;  // Two cache lines, as cudaMalloc gives.
-  int64_t end_ = 0;
-};
+// Regions start on two cache lines, as what cudaMalloc gives does.
+using WorkspaceLayout = BasicWorkspaceLayout<256>;
 
 // Equal passes whose scratch stays in half of L2 between its packing and its use, unless that is
 // too little work to fill the GPU.

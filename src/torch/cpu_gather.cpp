@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/checks.h"
+#include "core/call.h"
 #include "cpu/gather_driver.h"
 #include "torch/cpu_runtime.h"
 #include "torch/gather_arguments.h"
@@ -15,7 +15,7 @@ void run(const GatherArguments& arguments) {
   const cpu::Context context = cpu_context();
   const cpu::GatherPlan plan = cpu::plan_gather(arguments.call, context);
   const CpuScratch scratch(arguments.value(), plan.workspace_bytes);
-  cpu::run_gather(plan, arguments.call, scratch.workspace(), context.parallel_for);
+  cpu::run_gather(plan, arguments.call, scratch.workspace(), context);
 }
 
 // The kernels of the operator whose arguments `Read` takes.
@@ -43,8 +43,9 @@ struct Kernels<Read> {
   static std::tuple<std::string, int64_t, int64_t> plans(Given... given) {
     const GatherArguments arguments = Read(given...);
     const cpu::GatherPlan first = cpu::plan_gather(arguments.call, cpu_context());
-    const cpu::GatherPlan second = cpu::plan_gather(arguments.full_backward(), cpu_context());
-    return {describe(first) + describe(second), first.workspace_bytes, second.workspace_bytes};
+    const cpu::GatherPlan second = cpu::plan_gather(arguments.call.full_backward(), cpu_context());
+    return {explain_call(arguments.call, cpu_context()), first.workspace_bytes,
+            second.workspace_bytes};
   }
 
   static void implement(torch::stable::detail::StableLibrary& library, const char* name) {

@@ -45,7 +45,7 @@ struct Kernels<Read> {
     const CudaScope gpu(arguments.value(), deterministic, allow_tf32);
     return concat(
         "forward: ", describe(cuda::plan_gather(arguments.call, gpu.context())),
-        "\nbackward: ", describe(cuda::plan_gather(arguments.full_backward(), gpu.context())));
+        "\nbackward: ", describe(cuda::plan_gather(arguments.call.full_backward(), gpu.context())));
   }
 
   static void implement(torch::stable::detail::StableLibrary& library, const char* name) {

@@ -67,13 +67,6 @@ GatherGradientTensors GatherArguments::prepare_backward(const Tensor& grad_outpu
   return gradients;
 }
 
-GatherCall GatherArguments::full_backward() const {
-  const auto like = [&](int role) {
-    return contiguous_view<void>(nullptr, call.input(role).dtype, call.input(role).sizes);
-  };
-  return GatherCall(call).want({like(0), like(1), like(2)});
-}
-
 GatherArguments read_aggregate(const Tensor& input, const Tensor& offset, const Tensor& mask,
                                const Integers& kernel_size, const Integers& stride,
                                const Integers& padding, const Integers& dilation, int64_t groups,

@@ -25,9 +25,6 @@ struct GatherArguments {
   Tensor prepare_forward();
   GatherGradientTensors prepare_backward(const Tensor& grad_output,
                                          const std::vector<bool>& output_mask);
-
-  // The call as a backward pass that computes every gradient, for planning only.
-  GatherCall full_backward() const;
 };
 
 // These take the operators' arguments, and throw Error on bad ones.

@@ -43,6 +43,12 @@ struct Call {
   }
   void simple_forward() const { cpu::conv_forward(inputs, options, output); }
   void simple_backward() const { cpu::conv_backward(inputs, options, grad_output, gradients); }
+
+  // Made before the call is spoilt.
+  ConvForwardPlan forward_plan = cpu::conv_forward_plan(inputs, options, context);
+  ConvBackwardPlan backward_plan = cpu::conv_backward_plan(inputs, options, gradients, context);
+  void planned_forward() const { forward_plan.run(inputs, output, workspace); }
+  void planned_backward() const { backward_plan.run(inputs, grad_output, gradients, workspace); }
 };
 
 using Entry = void (Call::*)() const;
@@ -50,6 +56,7 @@ using Entries = std::vector<Entry>;
 const Entries kForward = {&Call::forward, &Call::simple_forward};
 const Entries kBackward = {&Call::backward, &Call::simple_backward};
 const Entries kWithContext = {&Call::forward, &Call::backward};
+const Entries kPlanned = {&Call::planned_forward, &Call::planned_backward};
 const Entries kAll = {kForward[0], kForward[1], kBackward[0], kBackward[1]};
 
 template <class Action>
@@ -194,6 +201,61 @@ TEST(Api, FollowsNegativeStrides) {
   EXPECT_EQ(find_mismatch(problem, results), "");
 }
 
+TEST(Plans, RunOnOtherTensorsThanTheyWereMadeFor) {
+  Call model;
+  model.inputs.input.data = model.inputs.offset.data = model.inputs.weight.data = nullptr;
+  model.gradients.input->data = nullptr;
+  const auto forward = cpu::conv_forward_plan(model.inputs, model.options, {});
+  const auto backward = cpu::conv_backward_plan(model.inputs, model.options, model.gradients, {});
+  EXPECT_EQ(cpu::explain_conv(model.inputs, model.options, {}),
+            "forward: " + forward.explain() + "\nbackward: " + backward.explain());
+  for (const double shift : {0.25, -1.5}) {
+    Call call;
+    std::vector<double> offsets = call.problem.offset.values();
+    for (double& offset : offsets) offset += shift;
+    call.problem.offset.assign(offsets);
+    forward.run(call.problem.inputs(), call.output,
+                HostileWorkspace(forward.workspace_bytes()).get());
+    backward.run(call.problem.inputs(), call.grad_output, call.gradients,
+                 HostileWorkspace(backward.workspace_bytes()).get());
+    EXPECT_EQ(find_mismatch(call.problem, call.results), "") << shift;
+  }
+}
+
+TEST(Plans, RefuseViewsThatDoNotFit) {
+  expect_refusal(kPlanned,
+                 "input has shape (1, 4, 8, 8) but must have the shape of the planned one",
+                 [](Call& c) { c.inputs.input.sizes.values[0] = 1; });
+  expect_refusal(kPlanned, "offset is float16 but must have the dtype of the planned one",
+                 [](Call& c) { c.inputs.offset.dtype = DType::kFloat16; });
+  expect_refusal(kPlanned, "weight has stride 0 on axis 1 but the plan was made for stride 9",
+                 [](Call& c) { c.inputs.weight.strides[1] = 0; });
+  expect_refusal(kPlanned, "mask is missing but the plan was made with it",
+                 [](Call& c) { c.inputs.mask.reset(); });
+  expect_refusal(kPlanned, "bias is given but the plan was made without it", [](Call& c) {
+    const ConvInputs fewer{c.inputs.input, c.inputs.offset, c.inputs.weight};
+    c.forward_plan = cpu::conv_forward_plan(fewer, c.options, {});
+    c.backward_plan = cpu::conv_backward_plan(fewer, c.options, {}, {});
+  });
+  expect_refusal(kPlanned, "input has shape (2, 4, 8, 8) but no memory",
+                 [](Call& c) { c.inputs.input.data = nullptr; });
+  expect_refusal(kPlanned, "workspace has 1 bytes", [](Call& c) { c.workspace.bytes = 1; });
+  expect_refusal({&Call::planned_forward}, "output has shape (2, 5, 8, 6) but must have",
+                 [](Call& c) { c.output.sizes.values[2] = 8; });
+  expect_refusal({&Call::planned_backward}, "grad_weight is missing",
+                 [](Call& c) { c.gradients.weight.reset(); });
+}
+
+TEST(Plans, KeepTheAlignmentThatTheyWereMadeFor) {
+  const Call call;
+  const ConvInputs& aligned = call.inputs;
+  ConvInputs shifted = aligned;
+  shifted.input.data = static_cast<const float*>(aligned.input.data) + 1;
+  expect_error("input must be aligned to 8 bytes, as the planned one was",
+               [&] { ConvCall(aligned, call.options).replace(shifted, 8); });
+  EXPECT_NO_THROW(ConvCall(shifted, call.options).replace(aligned, 8));
+}
+
 TEST(SimpleCalls, GiveTheBitsOfTheWorkspaceCallsEvenFromConcurrentThreads) {
   const ConvProblem problem = problem_of_size(32, 26);
   const ConvInputs inputs = problem.inputs();
@@ -271,6 +333,31 @@ TEST(SimpleCalls, Attend) {
   EXPECT_EQ(sample.grad_pixels, (std::array{1.5F, 0.5F}));
   expect_error("spatial_shapes",
                [&] { cpu::attention_forward(inputs, {}, floats(&sample.output, single)); });
+}
+
+TEST(Plans, AttendToOtherTensors) {
+  OneSample sample;
+  const std::array<float, 2> location = {0.375, 0.5};
+  const Sizes single{3, {1, 1, 1}};
+  const AttentionOptions options{.spatial_shapes = {1, 2}};
+  AttentionInputs inputs{floats<void>(nullptr, {4, {1, 2, 1, 1}}),
+                         floats(location.data(), {6, {1, 1, 1, 1, 1, 2}}),
+                         floats(&sample.weight, {5, {1, 1, 1, 1, 1}})};
+  const auto forward = cpu::attention_forward_plan(inputs, options, {});
+  const auto backward = cpu::attention_backward_plan(
+      inputs, options, {floats<void>(nullptr, inputs.value.sizes)}, {});
+  HostileWorkspace memory(std::max(forward.workspace_bytes(), backward.workspace_bytes()));
+  inputs.value.data = sample.pixels.data();
+  forward.run(inputs, floats(&sample.output, single), memory.get());
+  backward.run(inputs, floats(&sample.one, single),
+               {floats(sample.grad_pixels.data(), inputs.value.sizes)}, memory.get());
+  EXPECT_EQ(sample.output, 10);
+  EXPECT_EQ(sample.grad_pixels, (std::array{1.5F, 0.5F}));
+  expect_error("multi_scale_deform_attn: grad_value is missing",
+               [&] { backward.run(inputs, floats(&sample.one, single), {}, memory.get()); });
+  inputs.value.strides[1] = -1;
+  expect_error("value has stride -1 on axis 1 but the plan was made for stride 1",
+               [&] { forward.run(inputs, floats(&sample.output, single), memory.get()); });
 }
 
 TEST(ThreadTeam, RunsEachJobOnceAndAllAtTheSameTime) {

@@ -79,7 +79,8 @@ TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
               plans.forward.workers <= 3 ? on_real_threads : last_job_first);
     ASSERT_EQ(find_mismatch(problem, results, product_dtype(plans)), "")
         << "seed " << seed << ": " << describe(test_case) << "\n"
-        << describe(plans.forward) << describe(plans.backward);
+        << describe(plans.forward) << "\n"
+        << describe(plans.backward);
   }
   EXPECT_EQ(paths, (std::set<std::string>{"dense", "lanewise", "split outputs", "chunks", "spills",
                                           "shared offsets", "rounds"}));

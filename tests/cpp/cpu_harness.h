@@ -59,18 +59,20 @@ struct Plans {
 
 inline Plans make_plans(const ConvProblem& problem, ConvResults& results,
                         const cpu::Machine& machine) {
-  const ConvShape shape = check_conv(problem.inputs(), problem.options);
-  const WantedGradients wanted = check_conv_gradients(shape, problem.inputs(), results.gradients());
-  return {cpu::plan_forward(shape, machine), cpu::plan_backward(shape, wanted, machine)};
+  const ConvCall call = ConvCall(problem.inputs(), problem.options).want(results.gradients());
+  return {cpu::plan_forward(call.shape(), machine),
+          cpu::plan_backward(call.shape(), call.wanted().value_or(WantedGradients()), machine)};
 }
 
 inline void run_plans(const Plans& plans, const ConvProblem& problem, ConvResults& results,
                       const cpu::ParallelFor& parallel_for) {
-  cpu::run_forward(plans.forward, problem.inputs(), results.output.view(),
-                   HostileWorkspace(plans.forward.workspace_bytes).get(), parallel_for);
-  cpu::run_backward(plans.backward, problem.inputs(), problem.grad_output.view(),
-                    results.gradients(), HostileWorkspace(plans.backward.workspace_bytes).get(),
-                    parallel_for);
+  const auto run = [&](const auto& plan, const ConvCall& call) {
+    cpu::run_conv(cpu::ConvCallPlan(plan), call, HostileWorkspace(plan.workspace_bytes).get(),
+                  {.parallel_for = parallel_for});
+  };
+  ConvCall call(problem.inputs(), problem.options);
+  run(plans.forward, call.bind_output(results.output.view()));
+  run(plans.backward, call.want(results.gradients()).bind_grad_output(problem.grad_output.view()));
 }
 
 }  // namespace deformkit::testing

@@ -213,7 +213,7 @@ GatherCall GatherProblem::forward_call() {
 
 GatherCall GatherProblem::backward_call() {
   return with_arguments([&](const auto& tensors, const auto& options, const auto& wanted) {
-    return GatherCall(tensors, options).want(in_order(wanted)).bind_grad_output(grad_output.view());
+    return GatherCall(tensors, options).want(wanted).bind_grad_output(grad_output.view());
   });
 }
 

@@ -18,7 +18,8 @@ class Gather : public ::testing::TestWithParam<cpu::Isa> {
     cpu::GatherPlan plan;
     for (const GatherCall& call : {problem.forward_call(), problem.backward_call()}) {
       plan = cpu::plan_gather(call.shape(), call.tensors().value, call.wanted(), machine);
-      cpu::run_gather(plan, call, HostileWorkspace(plan.workspace_bytes).get(), parallel_for);
+      cpu::run_gather(plan, call, HostileWorkspace(plan.workspace_bytes).get(),
+                      {.parallel_for = parallel_for});
     }
     return plan;
   }
