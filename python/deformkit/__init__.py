@@ -9,8 +9,6 @@ from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3
 from deformkit._conv.layers import DeformConv1d, DeformConv2d, DeformConv3d
 from deformkit._conv.packed_layers import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 from deformkit._gather.functions import deform_aggregate2d, multi_scale_deform_attn
-from deformkit._runtime import cuda as _cuda
-from deformkit._runtime import library as _library
 from deformkit._runtime.checks import ArgumentError
 from deformkit._runtime.library import FallbackWarning
 from deformkit._tools.convert import convert
@@ -48,5 +46,3 @@ __all__ = [
 __version__ = "0.1.0"
 
 _saved_names.install({name: globals()[name] for name in __all__})
-_library.load_library("cpu")
-_cuda.load()

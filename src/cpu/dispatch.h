@@ -7,6 +7,8 @@
 
 namespace deformkit::cpu {
 
+inline constexpr Isa kWidestFirst[] = {Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPortable};
+
 // Returns `get(std::integral_constant<Isa, isa>())`, for the sets that the library has kernels for.
 template <class Get>
 decltype(auto) with_isa([[maybe_unused]] Isa isa, Get get) {

@@ -13,11 +13,10 @@
 #endif
 
 #include "core/checks.h"
+#include "cpu/dispatch.h"
 
 namespace deformkit::cpu {
 namespace {
-
-constexpr Isa kWidestFirst[] = {Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPortable};
 
 // More threads than this gain nothing, and would only enlarge the scratch.
 constexpr int kMostThreads = 1024;

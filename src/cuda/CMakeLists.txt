@@ -44,8 +44,7 @@ target_compile_options(deformkit_cuda_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA
 
 if(DEFORMKIT_BUILD_TORCH)
   # A library of its own, because CPU builds of PyTorch lack the symbols that it needs.
-  add_library(deformkit_cuda MODULE ../torch/cuda_conv.cpp ../torch/cuda_gather.cpp
-                                    ../torch/cuda_runtime.cpp)
+  add_library(deformkit_cuda MODULE ../torch/cuda_library.cpp ../torch/cuda_runtime.cpp)
   deformkit_target_defaults(deformkit_cuda)
   target_compile_definitions(deformkit_cuda PRIVATE USE_CUDA)
   target_link_libraries(deformkit_cuda PRIVATE deformkit_cuda_kernels deformkit_binding

@@ -12,9 +12,18 @@ endif()
 # Not cached: an isolated build finds PyTorch in a new place each time.
 find_library(torch_cpu_library torch_cpu HINTS ${torch_root}/lib REQUIRED NO_CACHE)
 
+# The schemas stand in the Python package, which needs them where it has no library.
+set(schemas_file ${PROJECT_SOURCE_DIR}/python/deformkit/_runtime/schemas.txt)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schemas_file})
+file(STRINGS ${schemas_file} schemas REGEX "^[^#]")
+list(JOIN schemas "\",\n\"" schemas)
+file(CONFIGURE OUTPUT released_schemas.inc CONTENT "\"${schemas}\"\n")
+
 # What the CPU and the CUDA library share.
-add_library(deformkit_binding STATIC conv_call.cpp gather_arguments.cpp views.cpp)
+add_library(deformkit_binding STATIC conv_arguments.cpp gather_arguments.cpp guard.cpp results.cpp
+                                     schemas.cpp views.cpp)
 deformkit_target_defaults(deformkit_binding)
+target_include_directories(deformkit_binding PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_root}/include)
 target_compile_definitions(deformkit_binding PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(deformkit_binding PUBLIC deformkit ${torch_cpu_library})
@@ -24,7 +33,7 @@ if(NOT APPLE)
 endif()
 
 # PyTorch is loaded first, so the library needs no path to it.
-add_library(deformkit_cpu MODULE cpu_conv.cpp cpu_gather.cpp cpu_info.cpp cpu_runtime.cpp)
+add_library(deformkit_cpu MODULE cpu_library.cpp)
 deformkit_target_defaults(deformkit_cpu)
 target_link_libraries(deformkit_cpu PRIVATE deformkit_binding)
 install(TARGETS deformkit_cpu LIBRARY DESTINATION deformkit)

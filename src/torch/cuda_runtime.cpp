@@ -1,10 +1,7 @@
 #include "torch/cuda_runtime.h"
 
-#include <torch/csrc/stable/library.h>
-
 #include <map>
 #include <mutex>
-#include <string>
 
 #include "cuda/queue.h"
 
@@ -28,36 +25,22 @@ cuda::Stream current_stream(int index) {
   return static_cast<cuda::Stream>(stream);
 }
 
-// Why the kernels cannot run on the tensor's GPU, or an empty string.
-std::string obstacle(const Tensor& tensor) {
-  try {
-    const CudaScope scope(tensor, false, false);
-    return "";
-  } catch (const cuda::Unsupported& error) {
-    return error.what();
-  }
+// The places in a list of switches.
+enum Switch : std::size_t { kDeterministic, kAllowTf32 };
+
+cuda::Context make_context(int device_index, const Integers& switches) {
+  const auto value = [&](Switch place) { return place < switches.size() ? switches[place] : 0; };
+  return {.stream = current_stream(device_index),
+          .deterministic = value(kDeterministic) != 0,
+          .allow_tf32 = value(kAllowTf32) != 0,
+          .device = select_and_describe(device_index)};
 }
 
 }  // namespace
 
-CudaScope::CudaScope(const Tensor& model, bool deterministic, bool allow_tf32)
-    : model_(model),
+CudaScope::CudaScope(const Tensor& model, const Integers& switches)
+    : Scratch(model),
       guard_(model.get_device_index()),
-      context_{current_stream(model.get_device_index()), deterministic, allow_tf32,
-               select_and_describe(model.get_device_index())} {}
-
-Workspace CudaScope::workspace(std::size_t bytes) {
-  if (bytes == 0) return {};
-  scratch_ = allocate_bytes(model_, bytes);
-  return {scratch_->mutable_data_ptr(), bytes};
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(deformkit, library) {
-  library.def("_cuda_obstacle(Tensor tensor) -> str");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(deformkit, CUDA, library) {
-  library.impl("_cuda_obstacle", TORCH_BOX(&obstacle));
-}
+      context_(make_context(model.get_device_index(), switches)) {}
 
 }  // namespace deformkit::binding

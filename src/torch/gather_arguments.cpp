@@ -43,28 +43,16 @@ Tensor checked_shapes(const Tensor& shapes, const Tensor& value) {
 
 }  // namespace
 
-Tensor GatherArguments::prepare_forward() {
-  Tensor output = allocate(value(), output_sizes(call.shape()), false);
-  call.bind_output(writable_view(output));
-  return output;
+View GatherArguments::output_layout() const {
+  return dense_layout(call.shape().dtype, output_sizes(call.shape()));
 }
 
-GatherGradientTensors GatherArguments::prepare_backward(const Tensor& grad_output,
-                                                        const std::vector<bool>& output_mask) {
-  const auto& [op, names, gradient_names] = call.names();
-  const ConstView grad_view = checked_view(op, "grad_output", grad_output, names[0], value());
-  check_length(op, "output_mask", output_mask.size(), 3,
-               concat(names[0], ", ", names[1], ", ", names[2]).c_str());
-  GatherGradients views;
-  const auto gradient = [&](int role) {
-    if (!output_mask[role]) return allocate(value(), Sizes{1, {0}}, false);
-    Tensor result = allocate(*tensors[role], call.input(role).sizes, false);
-    views[role] = writable_view(result);
-    return result;
+std::array<Differentiable, 3> GatherArguments::differentiables() const {
+  const auto like = [&](int role) -> Differentiable {
+    const ConstView& view = call.input(role);
+    return {call.names().tensors[role], dense_layout(view.dtype, view.sizes)};
   };
-  GatherGradientTensors gradients{gradient(0), gradient(1), gradient(2)};
-  call.want(views).bind_grad_output(grad_view);
-  return gradients;
+  return {like(0), like(1), like(2)};
 }
 
 GatherArguments read_aggregate(const Tensor& input, const Tensor& offset, const Tensor& mask,
@@ -87,7 +75,7 @@ GatherArguments read_aggregate(const Tensor& input, const Tensor& offset, const 
   options.padding_begin = {padding[0], padding[1]};
   options.padding_end = {padding[2], padding[3]};
   const Tensors tensors{&input, &offset, &mask};
-  return {tensors, {read_views<AggregateInputs>(kAggregateNames, tensors), options}};
+  return {input, {read_views<AggregateInputs>(kAggregateNames, tensors), options}};
 }
 
 GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locations,
@@ -97,7 +85,7 @@ GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locat
   const Tensors tensors{&value, &sampling_locations, &attention_weights};
   const auto inputs = read_views<AttentionInputs>(kAttentionNames, tensors);
   AttentionOptions options{level_sizes, edge_gradient};
-  if (!spatial_shapes || !spatial_shapes->defined()) return {tensors, {inputs, options}};
+  if (!spatial_shapes || !spatial_shapes->defined()) return {value, {inputs, options}};
 
   const char* op = kAttentionNames.op;
   check_length(op, "level_sizes", level_sizes.size(), 0, "spatial_shapes is given");
@@ -105,12 +93,12 @@ GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locat
   const auto* sizes = static_cast<const int64_t*>(shapes.const_data_ptr());
   if (shapes.is_cpu() || shapes.numel() == 0) {
     options.spatial_shapes.assign(sizes, sizes + shapes.numel());
-    return {tensors, {inputs, options}};
+    return {value, {inputs, options}};
   }
   options.device_spatial_shapes = sizes;
   GatherCall call(inputs, options);
   check_level_count(shapes.numel(), call.shape().levels);
-  return {tensors, std::move(call), std::move(shapes)};
+  return {value, std::move(call), std::move(shapes)};
 }
 
 }  // namespace deformkit::binding

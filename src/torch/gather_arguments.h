@@ -1,30 +1,23 @@
-// One call of aggregation or attention: its arguments as the core takes them, and its results.
-// The CPU and the CUDA library share it.
+// The arguments of aggregation or attention as the core takes them, and the layouts of the results.
 #pragma once
 
 #include <array>
-#include <tuple>
-#include <vector>
 
 #include "core/gather_call.h"
-#include "torch/conv_call.h"
+#include "torch/results.h"
 
 namespace deformkit::binding {
 
-// Of the sampled tensor, the coordinates and the weights. One that was not asked for is empty.
-using GatherGradientTensors = std::tuple<Tensor, Tensor, Tensor>;
-
+// It has the members of ConvArguments. Its results are always contiguous.
 struct GatherArguments {
-  std::array<const Tensor*, 3> tensors;
+  using Gradients = GatherGradients;
+
+  const Tensor& first;
   GatherCall call;
   OptionalTensor device_shapes;  // Keeps alive what the call points to.
 
-  const Tensor& value() const { return *tensors[0]; }
-
-  // These allocate contiguous results, and bind the call to them.
-  Tensor prepare_forward();
-  GatherGradientTensors prepare_backward(const Tensor& grad_output,
-                                         const std::vector<bool>& output_mask);
+  View output_layout() const;
+  std::array<Differentiable, 3> differentiables() const;
 };
 
 // These take the operators' arguments, and throw Error on bad ones.
@@ -36,13 +29,5 @@ GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locat
                                const Tensor& attention_weights,
                                const OptionalTensor& spatial_shapes, const Integers& level_sizes,
                                bool edge_gradient);
-
-// The same arguments, for the schemas of private operators.
-inline constexpr const char* kAggregateSchema =
-    "Tensor input, Tensor offset, Tensor mask, int[] kernel_size, int[] stride, int[] padding, "
-    "int[] dilation, int groups, float offset_scale, bool remove_center, bool edge_gradient";
-inline constexpr const char* kAttentionSchema =
-    "Tensor value, Tensor sampling_locations, Tensor attention_weights, Tensor? spatial_shapes, "
-    "int[] level_sizes, bool edge_gradient";
 
 }  // namespace deformkit::binding

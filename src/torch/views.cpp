@@ -4,10 +4,6 @@
 #include <cstdint>
 #include <string>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 #include "core/checks.h"
 
 namespace deformkit::binding {
@@ -17,56 +13,30 @@ namespace {
 std::optional<DType> dtype_of(const Tensor& tensor) {
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  if (code == aoti_torch_dtype_float32()) return DType::kFloat32;
-  if (code == aoti_torch_dtype_bfloat16()) return DType::kBFloat16;
-  if (code == aoti_torch_dtype_float16()) return DType::kFloat16;
-  if (code == aoti_torch_dtype_float64()) return DType::kFloat64;
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64}) {
+    if (code == dtype_code(dtype)) return dtype;
+  }
   return std::nullopt;
 }
 
-template <class Memory>
-BasicView<Memory> view_of(const Tensor& tensor, Memory* data, DType dtype) {
+ConstView view_of(const Tensor& tensor, const void* data, DType dtype) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   // A rank above kMaxRank is kept, for the core to refuse by name.
-  BasicView<Memory> view{data, dtype, Sizes{static_cast<int>(sizes.size())}};
+  ConstView view{data, dtype, Sizes{static_cast<int>(sizes.size())}};
   const int kept = std::min(view.sizes.rank, kMaxRank);
   std::copy_n(sizes.begin(), kept, view.sizes.values.begin());
   std::copy_n(strides.begin(), kept, view.strides.begin());
   return view;
 }
 
-// Fresh memory faults once per page, and scattered samples miss the TLB. With large pages a layer
-// of many offset groups runs about a tenth faster. The system may ignore the hint.
-void prefer_large_pages([[maybe_unused]] const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kPage = std::size_t{2} << 20;
-  const std::size_t bytes = static_cast<std::size_t>(tensor.numel()) * tensor.element_size();
-  if (bytes < 2 * kPage || !tensor.is_cpu()) return;
-  auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
-  const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(data)) % kPage;
-  madvise(data + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
-#endif
-}
-
-Tensor allocate_strided(const Tensor& model, const ConstView& layout, int32_t dtype) {
-  int32_t device_type = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(model.get(), &device_type));
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(layout.sizes.rank, layout.sizes.values.data(), layout.strides.data(),
-                               dtype, device_type, model.get_device_index(),
-                               &handle) == AOTI_TORCH_SUCCESS) {
-    Tensor tensor(handle);
-    prefer_large_pages(tensor);
-    return tensor;
-  }
-  // The shim drops the cause, but checked sizes leave only one.
-  fail("deformkit", "out of memory on ", device_name(model),
-       ": could not allocate a tensor of shape ", layout.sizes,
-       ". Use a smaller batch or a smaller input.");
-}
-
 }  // namespace
+
+int32_t dtype_code(DType dtype) {
+  if (dtype == DType::kFloat32) return aoti_torch_dtype_float32();
+  if (dtype == DType::kFloat64) return aoti_torch_dtype_float64();
+  return dtype == DType::kFloat16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+}
 
 std::string dtype_name(const Tensor& tensor) {
   const std::pair<int32_t, const char*> names[] = {
@@ -89,9 +59,7 @@ std::string device_name(const Tensor& tensor) {
   return tensor.is_cuda() ? concat("cuda:", tensor.get_device_index()) : "another device";
 }
 
-Sizes sizes_of(const Tensor& tensor) {
-  return view_of<const void>(tensor, nullptr, DType::kFloat32).sizes;
-}
+Sizes sizes_of(const Tensor& tensor) { return view_of(tensor, nullptr, DType::kFloat32).sizes; }
 
 void check_storage(const char* op, const char* name, const Tensor& tensor) {
   if (tensor.numel() == 0) return;
@@ -127,10 +95,6 @@ ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
   return view_of(tensor, tensor.const_data_ptr(), *dtype);
 }
 
-View writable_view(const Tensor& tensor) {
-  return view_of(tensor, tensor.mutable_data_ptr(), dtype_of(tensor).value_or(DType::kFloat32));
-}
-
 bool is_channels_last(const ConstView& view) {
   const int rank = view.sizes.rank;
   if (rank < 4 || view.strides[1] == 0) return false;
@@ -143,27 +107,6 @@ bool is_channels_last(const ConstView& view) {
     least = view.strides[axis] * view.sizes[axis];
   }
   return true;
-}
-
-Tensor allocate(const Tensor& model, const Sizes& sizes, bool channels_last) {
-  ConstView layout{nullptr, DType::kFloat32, sizes};
-  int64_t stride = 1;
-  const auto place = [&](int axis) {
-    layout.strides[axis] = stride;
-    stride *= larger(sizes[axis], 1);
-  };
-  if (channels_last) place(1);
-  for (int axis = sizes.rank - 1; axis >= 0; --axis) {
-    if (axis != 1 || !channels_last) place(axis);
-  }
-  int32_t dtype = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(model.get(), &dtype));
-  return allocate_strided(model, layout, dtype);
-}
-
-Tensor allocate_bytes(const Tensor& model, std::size_t bytes) {
-  const ConstView layout{nullptr, DType::kFloat32, Sizes{1, {static_cast<int64_t>(bytes)}}, {1}};
-  return allocate_strided(model, layout, aoti_torch_dtype_uint8());
 }
 
 }  // namespace deformkit::binding

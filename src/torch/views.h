@@ -1,18 +1,23 @@
-// PyTorch tensors as deformkit views, and new tensors from PyTorch's allocator.
+// PyTorch tensors as deformkit views.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <cstddef>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "deformkit/view.h"
 
 namespace deformkit::binding {
 
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Integers = std::vector<int64_t>;
+
+// The dtype as PyTorch's C shim names it.
+int32_t dtype_code(DType dtype);
 
 // For messages.
 std::string dtype_name(const Tensor& tensor);
@@ -27,16 +32,8 @@ void check_storage(const char* op, const char* name, const Tensor& tensor);
 ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
                        const char* first_name, const Tensor& first);
 
-// The view of a tensor that the binding allocated itself.
-View writable_view(const Tensor& tensor);
-
 // Whether the channels (axis 1) are the innermost axis in memory. Ambiguous strides, as with one
 // channel or one pixel, are read as conv2d reads them.
 bool is_channels_last(const ConstView& view);
-
-// An uninitialised, dense tensor with the dtype and device of `model`.
-Tensor allocate(const Tensor& model, const Sizes& sizes, bool channels_last);
-
-Tensor allocate_bytes(const Tensor& model, std::size_t bytes);
 
 }  // namespace deformkit::binding

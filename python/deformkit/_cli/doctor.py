@@ -47,14 +47,14 @@ def _versions() -> Iterator[_Finding]:
 
 def _gradients(operator: Operator, grad_output: Tensor, *rest: Any) -> Sequence[Tensor]:
     """What the backward operator returns, but by way of autograd, so that this is checked too."""
-    count = len(operator.tensors)
+    count = len(operator.tensor_names)
     leaves = [tensor.detach().requires_grad_() for tensor in rest[:count]]
     output = operator.forward_op(*leaves, *rest[count:-1])
     return torch.autograd.grad(output, tuple(leaves), grad_output)
 
 
 def _first_mismatch(device: str) -> str | None:
-    allows_tf32 = device != "cpu" and switches()[1]
+    allows_tf32 = device != "cpu" and switches().allow_tf32
     for operator, dtype in itertools.product(OPERATORS.values(), _DTYPES):
         passes = operator.forward_op, functools.partial(_gradients, operator)
         if mismatch := first_mismatch(operator, *passes, torch.device(device), dtype, allows_tf32):

@@ -31,8 +31,6 @@ def _backward_passes(output_mask: Sequence[bool]) -> int:
 def _operator(rank: int) -> Operator:
     return Operator(
         name=f"deform_conv{rank}d",
-        tensors=("Tensor input", "Tensor offset", "Tensor weight", "Tensor? bias", "Tensor? mask"),
-        options=("int[] stride", "int[] padding", "int[] dilation", "bool edge_gradient"),
         batched=("input", "offset", "mask"),
         autocast=("input", "weight", "bias"),
         check=functools.partial(check_conv, rank),

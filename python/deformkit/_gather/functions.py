@@ -41,11 +41,6 @@ def _backward_passes(output_mask: Sequence[bool]) -> int:
 _call_aggregate = register(
     Operator(
         name=AGGREGATE,
-        tensors=("Tensor input", "Tensor offset", "Tensor mask"),
-        options=(
-            *("int[] kernel_size", "int[] stride", "int[] padding", "int[] dilation"),
-            *("int groups", "float offset_scale", "bool remove_center", "bool edge_gradient"),
-        ),
         batched=("input", "offset", "mask"),
         autocast=("input",),
         check=check_aggregate,
@@ -62,8 +57,6 @@ _call_aggregate = register(
 _call_attention = register(
     Operator(
         name=ATTENTION,
-        tensors=("Tensor value", "Tensor sampling_locations", "Tensor attention_weights"),
-        options=("Tensor? spatial_shapes", "SymInt[] level_sizes", "bool edge_gradient"),
         batched=("value", "sampling_locations", "attention_weights"),
         autocast=("value",),
         check=check_attention,

@@ -52,7 +52,7 @@ def _fused_function(operator: Operator) -> type[torch.autograd.Function]:
 
 def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
     """The forward operator's kernel at the Autograd key."""
-    op, count = operator.forward_op, len(operator.tensors)
+    op, count = operator.forward_op, len(operator.tensor_names)
     apply = _fused_function(operator).apply
 
     def kernel(*arguments: Any) -> Any:

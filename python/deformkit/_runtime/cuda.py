@@ -1,13 +1,13 @@
 """The operators' kernels for CUDA tensors: the native ones where they work, else the portable path.
 
-An operator joins by setting `has_cuda_kernels`, and by defining `_{name}_cuda` and
-`_{name}_backward_cuda` in the CUDA library. Those take its arguments, and then the `switches`.
+The CUDA library has the private operators `_{name}_cuda`, `_{name}_backward_cuda` and
+`_{name}_plans_cuda`, which take the released operator's arguments and then a list of `Switches`.
 """
 
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,21 +16,28 @@ from deformkit._runtime import library
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.self_check import find_mismatch
 
-_BUILD_CURE = (
+_BUILD_ADVICE = (
     "To build the CUDA kernels, put nvcc on PATH and install from source with DEFORMKIT_CUDA=ON"
 )
 
 
 def load() -> None:
     """Other builds of PyTorch, ROCm's too, lack the symbols that the library needs."""
-    if torch.version.cuda is not None:
-        library.load_library("cuda")
+    if torch.version.cuda is not None and library.load_library("cuda"):
+        # The kernels that it registered for LibTorch programs make way for `CudaKernels`.
+        native_op("_cuda_hand_over")()
 
 
-def switches() -> tuple[bool, bool]:
-    """Whether results must be repeatable, and whether float32 products may use TF32."""
+class Switches(NamedTuple):
+    """How a call runs, as integers in the order of `Switch` in src/torch/cuda_runtime.cpp."""
+
+    deterministic: bool = False
+    allow_tf32: bool = False
+
+
+def switches() -> Switches:
     # Reading `allow_tf32` raises once a program has used the newer setting.
-    return (
+    return Switches(
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cuda.matmul.fp32_precision == "tf32",
     )
@@ -42,9 +49,9 @@ def native_op(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
-    """Why no kernel can run on this GPU, and the cure."""
+    """Why no kernel can run on this GPU, and what to do about it."""
     if failure := library.load_failure("cuda"):
-        return f"{failure}. {_BUILD_CURE}"
+        return f"{failure}. {_BUILD_ADVICE}"
     return native_op("_cuda_obstacle")(torch.empty(0, device=device)) or None
 
 
@@ -94,13 +101,13 @@ class CudaKernels:
         return _launch(self._native_backward, arguments, setting[2])
 
     def explain(self, *arguments: Any) -> str:
-        """For checked arguments, if the CUDA library defines `_{name}_explain_cuda`."""
+        """For checked arguments."""
         name, device, flags = self._operator.name, arguments[0].device, switches()
         if cause := obstacle(device) or self._mismatches.get((device, arguments[0].dtype, flags)):
             return f"{name} takes the portable path on {device}, because {cause}."
-        return str(native_op(f"_{name}_explain_cuda")(*arguments, *flags))
+        return str(native_op(f"_{name}_plans_cuda")(*arguments, flags)[0])
 
-    def _may_run(self, device: torch.device, dtype: torch.dtype, flags: tuple[bool, bool]) -> bool:
+    def _may_run(self, device: torch.device, dtype: torch.dtype, flags: Switches) -> bool:
         """For checked arguments. It warns if the answer is no."""
         if cause := obstacle(device):
             library.warn_fallback("cuda", cause)
@@ -109,9 +116,8 @@ class CudaKernels:
         if setting not in self._mismatches and _self_check_is_on():
             if _is_capturing(device):
                 return True
-            mismatch = find_mismatch(
-                self._operator, self._native_forward, self._native_backward, *setting
-            )
+            native = self._native_forward, self._native_backward
+            mismatch = find_mismatch(self._operator, *native, *setting, flags.allow_tf32)
             self._mismatches[setting] = mismatch and (
                 f"its kernels gave WRONG RESULTS in the self-check: {mismatch}. Please report "
                 "this, with the output of `python -m deformkit doctor`"
@@ -126,9 +132,9 @@ class CudaKernels:
 KERNELS: dict[str, CudaKernels] = {}
 
 
-def _launch(op: Callable[..., Any], arguments: Sequence[Any], flags: tuple[bool, bool]) -> Any:
+def _launch(op: Callable[..., Any], arguments: Sequence[Any], flags: Switches) -> Any:
     try:
-        return op(*arguments, *flags)
+        return op(*arguments, flags)
     except RuntimeError as error:
         # The stable ABI drops the type, by which programs that shrink their batch know this error.
         if "out of memory" in str(error):

@@ -33,6 +33,11 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 
 
+def add_tag(op: OpOverload, tag: torch.Tag) -> None:
+    """Tags an operator for torch.compile. The stable ABI can do that only from PyTorch 2.12 on."""
+    op._tags = [*op._tags, tag]
+
+
 @contextlib.contextmanager
 def autograd_restored() -> Iterator[None]:
     """Lets a device's kernel use autograd, whose dispatch keys are off by the time that it runs."""

@@ -1,6 +1,7 @@
 """The description of an operator, and its kernels for tensors that no native kernel serves."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from deformkit._runtime.internals import (
 )
 from deformkit._runtime.layout import Layout, is_channels_last
 from deformkit._runtime.portable import differentiate
+from deformkit._runtime.schemas import differentiable_arguments
 
 # Makes a random tensor of the given sizes.
 Noise = Callable[..., Tensor]
@@ -25,15 +27,11 @@ Noise = Callable[..., Tensor]
 class Operator:
     """All that sets one operator apart. `_registration.register` derives the rest.
 
-    Its schemas are `name(*tensors, *options) -> Tensor` and
-    `name_backward(grad_output, *tensors, *options, output_mask) -> one Tensor for each of tensors`.
+    Its schemas, `name` and `name_backward`, stand in schemas.txt.
     The result has the first tensor's dtype. Each callable takes the forward operator's arguments.
     """
 
     name: str
-    # The schema's entries: first those that have gradients, as "Tensor? bias", then the others.
-    tensors: Sequence[str]
-    options: Sequence[str]
     # The names of the tensors whose first axis is the batch, and of those that autocast lowers.
     batched: Sequence[str]
     autocast: Sequence[str]
@@ -61,9 +59,10 @@ class Operator:
     def backward_op(self) -> OpOverload:
         return getattr(torch.ops.deformkit, f"{self.name}_backward").default  # type: ignore[no-any-return]
 
-    @property
+    @functools.cached_property
     def tensor_names(self) -> list[str]:
-        return [entry.split()[1] for entry in self.tensors]
+        """The leading arguments, which have gradients."""
+        return differentiable_arguments(self.name)
 
     def places(self, names: Sequence[str]) -> list[int]:
         return [self.tensor_names.index(name) for name in names]

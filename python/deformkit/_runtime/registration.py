@@ -1,4 +1,4 @@
-"""Defines an operator in torch.ops.deformkit, with every rule that PyTorch needs for it."""
+"""Gives an operator in torch.ops.deformkit every rule that PyTorch needs for it."""
 
 import contextlib
 import functools
@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from deformkit._runtime import autograd, cuda
+from deformkit._runtime import autograd, cuda, schemas
 from deformkit._runtime.internals import key_skipper, scoped_library
-from deformkit._runtime.library import warn_if_kernels_expected
+from deformkit._runtime.library import load_library, warn_if_kernels_expected
 from deformkit._runtime.operator import Operator
+
+# The libraries come first, because the CPU one defines the operators.
+load_library("cpu")
+cuda.load()
 
 LIBRARY = torch.library.Library("deformkit", "FRAGMENT")
 OPERATORS: dict[str, Operator] = {}
@@ -28,14 +32,8 @@ _AUTOCAST_KEYS = {
 def register(operator: Operator) -> Callable[..., Tensor]:
     """Returns the way to call the operator from Python; TorchScript calls torch.ops itself."""
     forward, backward = operator.name, f"{operator.name}_backward"
-    arguments = ", ".join([*operator.tensors, *operator.options])
-    gradients = ", ".join(["Tensor"] * len(operator.tensors))
-    tags = (torch.Tag.pt2_compliant_tag,)
-    LIBRARY.define(f"{forward}({arguments}) -> Tensor", tags=tags)
-    LIBRARY.define(
-        f"{backward}(Tensor grad_output, {arguments}, bool[] output_mask) -> ({gradients})",
-        tags=tags,
-    )
+    schemas.ensure_defined(LIBRARY, forward)
+    schemas.ensure_defined(LIBRARY, backward)
     OPERATORS[forward] = operator
 
     autograd_kernel = autograd.forward_kernel(operator)

@@ -56,7 +56,7 @@ def first_mismatch(
 
     def compare(noise: Noise, example: Sequence[Any]) -> str | None:
         output = operator.portable_forward(*example)
-        grad_output, wanted = noise(*output.shape), [True] * len(operator.tensors)
+        grad_output, wanted = noise(*output.shape), [True] * len(operator.tensor_names)
         expected = [output, *operator.portable_backward(grad_output, *example, wanted)]
         arguments = [moved(argument, device, dtype) for argument in example]
         found = [
@@ -82,16 +82,17 @@ def find_mismatch(
     backward: Callable[..., Sequence[Tensor]],
     device: torch.device,
     dtype: torch.dtype,
-    switches: tuple[bool, bool],
+    switches: Sequence[int],
+    allows_tf32: bool,
 ) -> str | None:
     """`first_mismatch` for the CUDA library's own operators, in the middle of a user's call."""
 
     def switched(op: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: op(*arguments, *switches)
+        return lambda *arguments: op(*arguments, switches)
 
     kernels = switched(forward), switched(backward)
     return _run_apart(
-        lambda: first_mismatch(operator, *kernels, device, dtype, switches[1]), device
+        lambda: first_mismatch(operator, *kernels, device, dtype, allows_tf32), device
     )
 
 

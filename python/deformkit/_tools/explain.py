@@ -45,9 +45,9 @@ def explain(
     if input.is_cuda and operator.name in KERNELS:
         return KERNELS[operator.name].explain(*tensors, *options)
     device_type = "cpu" if input.is_meta else input.device.type
-    native = getattr(torch.ops.deformkit, f"_explain_conv_{device_type}", None)
+    native = getattr(torch.ops.deformkit, f"_{operator.name}_plans_{device_type}", None)
     if native is not None:
-        return str(native(*tensors, *options))
+        return str(native(*tensors, *options)[0])
     cause = load_failure(device_type) or "it has no native kernels"
     return f"{operator.name} takes the portable path on {device_type}, because {cause}."
 

@@ -1,5 +1,8 @@
 """Bad input. One table holds the native checks and the Python shape rule to the same words."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -146,11 +149,33 @@ def test_a_call_past_a_limit_allocates_nothing():
         assert names == {"deformkit::deform_conv2d", "deformkit::deform_conv2d_backward"}
 
 
-def test_a_call_that_no_memory_holds_says_so():
+def test_results_that_no_memory_holds_name_the_operator_and_their_size():
     batch = 2**37
     huge = {name: (batch, *GOOD[name][1:]) for name in ("input", "offset", "mask")}
-    pattern = rf"out of memory on cpu: .* shape \({batch}, 6, 8, 8\)"
-    message_of(pattern, torch.ops.deformkit.deform_conv2d, *build(huge, "cpu")[1])
+    arguments = build(huge, "cpu")[1]
+
+    def pattern(name, sizes):
+        mebibytes, shape = math.prod(sizes) * 4 // 2**20, re.escape(str(sizes))
+        return f"^deform_conv2d: out of memory on cpu: .* {mebibytes} MiB for {name}, .* {shape}"
+
+    output = (batch, 6, 8, 8)
+    message_of(pattern("the output", output), torch.ops.deformkit.deform_conv2d, *arguments)
+    backward = (torch.zeros(()).expand(output), *arguments, [True] * 5)
+    message_of(
+        pattern("grad_input", huge["input"]), torch.ops.deformkit.deform_conv2d_backward, *backward
+    )
+
+
+def test_scratch_that_no_memory_holds_names_the_operator_and_its_size():
+    # One output pixel, of an expanded image whose staged copy would fill the whole address space.
+    side = 7 * 2**20
+    shapes = [(1, 1, side, side), (1, 2, 1, 1), (1, 1, 1, 1)]
+    tensors = [torch.zeros(()).expand(shape) for shape in shapes]
+    pattern = r"^deform_conv2d: out of memory on cpu: could not allocate (\d+) MiB for scratch"
+    with pytest.raises(RuntimeError, match=pattern) as caught:
+        deformkit.deform_conv2d(*tensors, stride=side)
+    mebibytes = int(re.match(pattern, str(caught.value))[1])
+    assert mebibytes == pytest.approx(4 * side**2 / 2**20, rel=1e-5)
 
 
 @pytest.mark.parametrize("on_meta", [False, True])

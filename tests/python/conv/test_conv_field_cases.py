@@ -176,7 +176,8 @@ def test_scratch_for_23_frames_of_video_is_small_and_the_same_for_230(set_thread
             (batch, 72, 256, 256),
         ]
         tensors = [torch.zeros(()).expand(shape) for shape in shapes]
-        return torch.ops.deformkit._conv_workspace_cpu(*tensors, [1, 1], [1] * 4, [1, 1], True)
+        plans = torch.ops.deformkit._deform_conv2d_plans_cpu
+        return plans(*tensors, [1, 1], [1] * 4, [1, 1], True)[1:]
 
     forward, backward = scratch(23, 2)
     assert 0 < forward <= 96 * 2**20

@@ -33,13 +33,13 @@ class FakeGpu:
     def op(self, name):
         if name == "_cuda_obstacle":
             return lambda tensor: self.obstacle
-        if name.endswith("_explain_cuda"):
-            return lambda *arguments: f"a plan for {arguments[-2:]}"
+        if name.endswith("_plans_cuda"):
+            return lambda *arguments: (f"a plan for {arguments[-1]}", 0, 0)
         return functools.partial(self.run, name.removeprefix("_").removesuffix("_cuda"))
 
     def run(self, name, *arguments):
-        self.calls.append((name, arguments[-2:], self.sync_debug_mode))
-        results = getattr(torch.ops.deformkit, name)(*arguments[:-2])
+        self.calls.append((name, arguments[-1], self.sync_debug_mode))
+        results = getattr(torch.ops.deformkit, name)(*arguments[:-1])
         self.spoil(name, results)
         return results
 
@@ -90,7 +90,7 @@ def the_one_warning(kernels):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", WITH_KERNELS)
 def test_right_kernels_pass_the_self_check(gpu, name, dtype):
-    assert cuda.CudaKernels(OPERATORS[name])._may_run(CPU, dtype, (False, False))
+    assert cuda.CudaKernels(OPERATORS[name])._may_run(CPU, dtype, cuda.Switches())
     assert {call[0] for call in gpu.calls} == {name, f"{name}_backward"}
 
 
@@ -201,7 +201,8 @@ def test_an_error_in_the_self_check_reaches_the_caller(gpu, kernels):
 
 def test_each_call_passes_the_switches_on(gpu, kernels, monkeypatch):
     monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "0")
-    for flags in ((True, False), (False, True), (True, False)):
+    repeatable, rounded = cuda.Switches(deterministic=True), cuda.Switches(allow_tf32=True)
+    for flags in (repeatable, rounded, repeatable):
         monkeypatch.setattr(cuda, "switches", lambda flags=flags: flags)
         gpu.calls.clear()
         check_both_passes(kernels)
@@ -215,19 +216,19 @@ def test_the_switches_follow_every_spelling_of_pytorchs():
         from deformkit._runtime.cuda import switches
 
         matmul = torch.backends.cuda.matmul
-        assert switches() == (False, False)
+        assert switches()[:2] == (False, False)
         torch.backends.fp32_precision = "tf32"
-        assert switches() == (False, True)
+        assert switches()[:2] == (False, True)
         matmul.fp32_precision = "ieee"
         torch.use_deterministic_algorithms(True)
-        assert switches() == (True, False)
+        assert switches()[:2] == (True, False)
         torch.backends.fp32_precision = "none"
         for precision, tf32 in (("high", True), ("highest", False), ("medium", True)):
             torch.set_float32_matmul_precision(precision)
-            assert switches() == (True, tf32), precision
+            assert switches()[:2] == (True, tf32), precision
         for tf32 in (False, True):
             matmul.allow_tf32 = tf32
-            assert switches() == (True, tf32)
+            assert switches()[:2] == (True, tf32)
     """
     run_python(code)
 
@@ -239,7 +240,8 @@ def test_explain_describes_a_cuda_call(gpu):
         input, offset, weight = (
             torch.empty(call.tensors[name].shape, device="cuda") for name in NAMES[:3]
         )
-        assert deformkit.explain(input, offset, weight, padding=1) == "a plan for (False, False)"
+        text = deformkit.explain(input, offset, weight, padding=1)
+    assert text == f"a plan for {cuda.Switches()}"
 
 
 @needs_cuda_pytorch
@@ -253,6 +255,6 @@ def test_the_dispatcher_sends_cuda_tensors_here(gpu, name):
         warnings.simplefilter("error", FallbackWarning)
         with pytest.raises(FallbackWarning, match=gpu.obstacle):
             operator.forward_op.redispatch(keys, *example)
-        wanted = [True] * len(operator.tensors)
+        wanted = [True] * len(operator.tensor_names)
         with pytest.raises(FallbackWarning, match=gpu.obstacle):
             operator.backward_op.redispatch(keys, operator.empty_output(*example), *example, wanted)

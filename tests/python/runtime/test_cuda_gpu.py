@@ -55,7 +55,7 @@ class Example:
         for arguments in operator.examples(noise):
             output = operator.portable_forward(*arguments)
             given = (noise(*output.shape), *arguments)
-            gradients = operator.portable_backward(*given, [True] * len(operator.tensors))
+            gradients = operator.portable_backward(*given, [True] * len(operator.tensor_names))
             solutions.append((given, [output, *gradients]))
         return solutions
 
@@ -64,7 +64,7 @@ class Example:
         return [cls(name, index, device, dtype) for index in range(len(cls.solved(name)))]
 
     def run(self):
-        wanted = [True] * len(self.operator.tensors)
+        wanted = [True] * len(self.operator.tensor_names)
         output = self.operator.forward_op(*self.arguments)
         return [output, *self.operator.backward_op(self.grad_output, *self.arguments, wanted)]
 

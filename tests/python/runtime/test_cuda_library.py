@@ -11,8 +11,10 @@ import torch
 
 import deformkit
 from conv_cases import RANKS, small_call
+from deformkit._runtime.cuda import Switches
 from deformkit._runtime.library import load_failure
 from deformkit._runtime.registration import OPERATORS
+from support import run_python
 
 LIBRARIES = [path for folder in deformkit.__path__ for path in Path(folder).glob("*_cuda.so")]
 CUDA_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -50,7 +52,7 @@ def test_its_operators_take_the_public_arguments_and_the_switches(name):
     def arguments(op):
         return [(entry.name, str(entry.type)) for entry in op.default._schema.arguments]
 
-    switches = [("deterministic", "bool"), ("allow_tf32", "bool")]
+    switches = [("switches", "List[int]")]
     for public in (name, f"{name}_backward"):
         private = getattr(torch.ops.deformkit, f"_{public}_cuda")
         assert arguments(private) == arguments(getattr(torch.ops.deformkit, public)) + switches
@@ -60,15 +62,46 @@ def test_its_operators_take_the_public_arguments_and_the_switches(name):
 @pytest.mark.parametrize("rank", RANKS)
 def test_arguments_reach_its_checks_and_errors_come_back(rank):
     call = small_call(rank)
-    forward, backward, explain = (
+    forward, backward, plans = (
         getattr(torch.ops.deformkit, f"_deform_conv{rank}d{part}_cuda").default
-        for part in ("", "_backward", "_explain")
+        for part in ("", "_backward", "_plans")
     )
     *tensors, stride, padding, _, _ = call.op_arguments
-    for op in (forward, explain):
+    for op in (forward, plans):
         with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: dilation"):
-            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, False, False)
+            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, Switches())
     with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: grad_output"):
         backward.redispatch(
-            CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, False, False
+            CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, Switches()
         )
+
+
+def test_loading_it_gives_the_released_operators_cuda_kernels_which_python_then_replaces():
+    code = """
+        import sys, warnings
+        import pytest, torch
+
+        # In the order in which a linker might load them.
+        torch.ops.load_library(sys.argv[1])
+        torch.ops.load_library(sys.argv[1].replace("_cuda.so", "_cpu.so"))
+        for name in sys.argv[2:]:
+            for op in (name, name + "_backward"):
+                assert torch._C._dispatch_has_kernel_for_dispatch_key("deformkit::" + op, "CUDA")
+
+        def call():
+            one, keys = torch.ones(1, 1, 1), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+            op = torch.ops.deformkit.deform_conv1d.default
+            op.redispatch(keys, one, one, one, None, None, [0], [0, 0], [1], True)
+
+        with pytest.raises(RuntimeError, match="^deform_conv1d: stride") as native:
+            call()
+        assert native.type is RuntimeError
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            import deformkit
+        assert not [str(entry.message) for entry in caught if "verrid" in str(entry.message)]
+        with pytest.raises(deformkit.ArgumentError, match="^deform_conv1d: stride"):
+            call()
+    """
+    run_python(code, LIBRARIES[0], *OPERATORS)

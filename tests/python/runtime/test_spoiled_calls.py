@@ -146,7 +146,7 @@ def test_right_result_or_clear_error(device, name, entry):
         subject.public_arguments if entry == "public" else subject.to_raw(subject.public_arguments)
     )
     if entry == "backward":
-        output_mask = [True] * len(operator.tensors)
+        output_mask = [True] * len(operator.tensor_names)
         good = {"grad_output": subject.grad_output, **good, "output_mask": output_mask}
     originals = {key: value.clone() for key, value in good.items() if torch.is_tensor(value)}
 

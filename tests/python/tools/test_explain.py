@@ -20,7 +20,7 @@ def test_it_states_the_scratch_that_the_call_takes(set_threads, rank):
     set_threads(3)
     call = small_call(rank)
     text = explained(call)
-    needed = torch.ops.deformkit._conv_workspace_cpu(*call.op_arguments)
+    _, *needed = getattr(torch.ops.deformkit, f"_deform_conv{rank}d_plans_cpu")(*call.op_arguments)
     assert re.findall(r"scratch: (\d+) KiB", text) == [str(-(-size // 1024)) for size in needed]
     assert "of 3 threads" in text
     assert "tile" in text
@@ -37,7 +37,8 @@ def test_it_runs_nothing(device):
     call = make_call(device)
     with OperatorLog() as log:
         assert "scratch" in explained(call)
-    assert not any("deform_conv" in name for name in log.names)
+    ours = [name for name in log.names if "deform_conv" in name]
+    assert ours == [f"deformkit::_deform_conv2d_plans_{device.type}"]
 
 
 def test_meta_tensors_stand_for_the_cpu_at_any_size():

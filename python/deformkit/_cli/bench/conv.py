@@ -102,7 +102,8 @@ class ConvCase(Case):
     def planned_scratch(self, tensors: Tensors) -> tuple[int, int]:
         ordered = (tensors[name] for name in ("input", "offset", "weight", "bias", "mask"))
         geometry = [self.stride] * self.rank, [self.padding] * 2 * self.rank, [1] * self.rank
-        return torch.ops.deformkit._conv_workspace_cpu(*ordered, *geometry, True)
+        plans = getattr(torch.ops.deformkit, f"_deform_conv{self.rank}d_plans_cpu")
+        return plans(*ordered, *geometry, True)[1:]
 
 
 def _ours(case: ConvCase, tensors: Tensors, settings: Settings) -> Call:

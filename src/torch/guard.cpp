@@ -1,0 +1,47 @@
+#include "torch/guard.h"
+
+#include <cstdio>
+#include <exception>
+
+namespace deformkit::binding {
+namespace {
+
+// Several times our longest message. A plain array has no destructor, and needs no memory just when
+// there may be none.
+using Message = char[4096];
+
+// Not inlined, so that every destructor has run by the time that it returns.
+template <class Action>
+[[gnu::noinline]] bool fails(const Action& action, Message& message) noexcept {
+  try {
+    action();
+    return false;
+  } catch (const std::exception& error) {
+    std::snprintf(message, sizeof(message), "%s", error.what());
+  } catch (...) {
+    std::snprintf(message, sizeof(message), "deformkit: an exception of an unknown type");
+  }
+  return true;
+}
+
+}  // namespace
+
+// PyTorch's own exception passes through this frame, which must therefore have nothing to destroy.
+void run_guarded(BoxedKernel kernel, StableIValue* stack, uint64_t arguments, uint64_t results) {
+  Message message;
+  if (fails([&] { kernel(stack, arguments, results); }, message)) {
+    aoti_torch_check(false, __func__, __FILE__, __LINE__, message);
+  }
+}
+
+void register_guarded(void (*registration)(Library&), Library& library) noexcept {
+  Message message;
+  if (fails([&] { registration(library); }, message)) {
+    std::fprintf(stderr,
+                 "deformkit could not register its operators, probably because another copy of "
+                 "it is loaded already: %s\n",
+                 message);
+  }
+}
+
+}  // namespace deformkit::binding

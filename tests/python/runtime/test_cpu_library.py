@@ -1,0 +1,87 @@
+"""The CPU library without the Python package, and the package without the library."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import deformkit
+from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.schemas import SCHEMAS
+from deformkit._runtime.self_check import exact_noise
+from support import jit, run_python
+
+LIBRARY = next(path for folder in deformkit.__path__ for path in Path(folder).glob("*_cpu.so"))
+
+
+def test_loading_it_is_all_that_a_libtorch_program_needs(tmp_path):
+    calls = []
+    for name, operator in OPERATORS.items():
+        arguments = next(iter(operator.examples(exact_noise(0))))
+        output = operator.forward_op(*arguments)
+        backward = (output, *arguments, [True] * len(operator.tensor_names))
+        calls += [(name, arguments, output)]
+        calls += [(f"{name}_backward", backward, operator.backward_op(*backward))]
+    layer, image = deformkit.PackedDeformConv2d(2, 3, 3, padding=1), torch.randn(1, 2, 5, 6)
+    torch.nn.init.normal_(layer.predictor.weight)
+    jit.save(jit.trace(layer, image), tmp_path / "traced.pt")
+    torch.save((calls, image, layer(image).detach()), tmp_path / "calls.pt")
+    code = """
+        import sys
+        import pytest, torch
+        from support import jit
+
+        torch.ops.load_library(sys.argv[1])
+        calls, image, output = torch.load(sys.argv[2] + "/calls.pt")
+        torch.testing.assert_close(jit.load(sys.argv[2] + "/traced.pt")(image), output)
+        for name, arguments, expected in calls:
+            op = getattr(torch.ops.deformkit, name)
+            torch.testing.assert_close(op(*arguments), expected)
+            with pytest.raises(RuntimeError, match=f"^{name.removesuffix('_backward')}: .* int32"):
+                op(arguments[0].int(), *arguments[1:])
+        assert "deformkit" not in sys.modules
+    """
+    run_python(code, LIBRARY, tmp_path)
+
+
+def test_without_it_the_package_has_the_same_operators_on_the_portable_path():
+    code = """
+        import sys
+        import pytest, torch
+
+        def refuse(path):
+            raise OSError("a planted failure")
+
+        torch.ops.load_library = refuse
+        import deformkit
+
+        for name in sys.argv[1:]:
+            op = getattr(torch.ops.deformkit, name).default
+            print(op._schema, op.tags)
+        input = torch.tensor([[[4.0, 8.0]]], requires_grad=True)
+        offset, weight = torch.full((1, 1, 1), 0.25), torch.full((1, 1, 1), 2.0)
+        with pytest.warns(deformkit.FallbackWarning, match="a planted failure"):
+            output = deformkit.deform_conv1d(input, offset, weight, stride=2)
+        output.backward()
+        assert (output.item(), input.grad.tolist()) == (10, [[[1.5, 0.5]]])
+    """
+    ops = [getattr(torch.ops.deformkit, name).default for name in SCHEMAS]
+    assert run_python(code, *SCHEMAS).splitlines() == [f"{op._schema} {op.tags}" for op in ops]
+
+
+def test_a_second_copy_of_it_says_so_and_does_not_end_the_process(tmp_path):
+    code = """
+        import os, sys
+        import torch
+
+        os.dup2(1, 2)
+        for path in sys.argv[1:]:
+            torch.ops.load_library(path)
+    """
+    assert "another copy" in run_python(code, LIBRARY, shutil.copy(LIBRARY, tmp_path))
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_torch_compile_takes_its_operators_for_compliant(name):
+    assert torch.Tag.pt2_compliant_tag in getattr(torch.ops.deformkit, name).default.tags
