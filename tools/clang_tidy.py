@@ -11,7 +11,7 @@ from pathlib import Path
 
 # The CPU kernels are one source, compiled once per instruction set. The first set that the build
 # has stands for all.
-INSTRUCTION_SETS = ("avx2", "neon", "avx512", "portable")
+INSTRUCTION_SETS = ("avx2", "neon", "avx512", "baseline")
 
 Command = dict[str, str]
 

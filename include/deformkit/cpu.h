@@ -12,9 +12,11 @@
 
 namespace deformkit::cpu {
 
-enum class Isa { kPortable, kNeon, kAvx2, kAvx512 };
+/// An instruction set. The baseline is what every CPU of the build's architecture has, and
+/// `kPortable` is another name for it.
+enum class Isa { kBaseline, kNeon, kAvx2, kAvx512, kPortable = kBaseline };
 
-/// "portable", "neon", "avx2" or "avx512".
+/// "portable" for the baseline, "neon", "avx2" or "avx512".
 const char* isa_name(Isa isa);
 
 /// Whether this build has kernels for `isa` and this CPU can run them.

@@ -33,7 +33,7 @@ struct Device {
 };
 
 /// The driver is missing or too old, or this build has no code for the GPU. `what()` gives the
-/// cause and the cure.
+/// cause and what to do about it.
 class Unsupported : public Error {
  public:
   using Error::Error;

@@ -1,4 +1,4 @@
-// Checks and message pieces that every operator's validation shares.
+// Checks and parts of messages that every operator's validation shares.
 #pragma once
 
 #include <optional>

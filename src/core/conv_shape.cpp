@@ -50,12 +50,6 @@ std::string option_text(const ConvShape& shape, AxisField field) {
   return uniform ? to_text(values[0]) : to_text(values);
 }
 
-// 0 if the kernel does not fit.
-int64_t output_size(const ConvAxis& axis) {
-  const int64_t room = axis.padded_input() - capped_product(axis.dilation, axis.kernel - 1) - 1;
-  return room < 0 ? 0 : room / axis.stride + 1;
-}
-
 void check_ranks(const ConvInputs& inputs, int rank) {
   const auto [op, image_layout, weight_layout] = kRankNames[rank - 1];
   check_tensor(op, "input", inputs.input, rank + 2, image_layout);
@@ -166,7 +160,7 @@ std::string size_cause(const ConvShape& shape, const ConvShape& found, const cha
     ConvShape guess = shape;
     for (ConvAxis& axis : guess.axes) {
       axis.*suspect.field = axis.*suspect.twin = suspect.fallback;
-      axis.output = output_size(axis);
+      axis.output = axis.fitting_outputs();
     }
     if (same_on_all_axes(guess, &ConvAxis::output, found, &ConvAxis::output)) return blame(suspect);
   }
@@ -230,7 +224,7 @@ void check_geometry(const char* op, ConvShape& shape) {
     if (axis.padded_input() > kSizeLimit) {
       fail(op, "the padded input is too large (", geometry_text(shape), "): the limit is 2^48.");
     }
-    axis.output = output_size(axis);
+    axis.output = axis.fitting_outputs();
     if (axis.output == 0) {
       fail(op, "the kernel is larger than the padded input (", geometry_text(shape),
            "), so there is no output. Add padding, or use a larger input.");

@@ -3,27 +3,10 @@
 
 #include <string>
 
-#include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "deformkit/conv.h"
 
 namespace deformkit {
-
-struct ConvAxis {
-  int64_t input = 1;
-  int64_t output = 1;
-  int64_t kernel = 1;
-  int64_t stride = 1;
-  int64_t padding_begin = 0;
-  int64_t padding_end = 0;
-  int64_t dilation = 1;
-
-  DEFORMKIT_INLINE int64_t padded_input() const { return input + padding_begin + padding_end; }
-
-  // Where kernel position `tap` of output position `at` samples when its offset is zero.
-  DEFORMKIT_INLINE int64_t base(int64_t at, int64_t tap) const {
-    return at * stride - padding_begin + tap * dilation;
-  }
-};
 
 // Every size is at least 1, except that the batch may be 0, and none exceeds kSizeLimit. Nor does
 // the number of elements in any tensor, or in one image of it.
@@ -65,7 +48,8 @@ struct WantedGradients {
 // "deform_conv2d" and the like, as errors name the operator.
 const char* conv_name(int rank);
 
-// These read only the rank and the axes. The check fills in the axes' output sizes.
+// These two read only the rank and the axes, so aggregation uses them too. `check_geometry` also
+// fills in the axes' output sizes.
 std::string geometry_text(const ConvShape& shape);
 void check_geometry(const char* op, ConvShape& shape);
 

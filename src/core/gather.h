@@ -1,6 +1,10 @@
 // A gather is what aggregation and attention have in common: for each image, query and group of
 // channels, the weighted sum of bilinear samples at several points. The operators differ only in
 // their points' anchors and in their tensors' axes, so a back end needs one kernel for both.
+//
+// A *query* is one output position: a pixel in aggregation. A *point* is one of its samples: a tap
+// in aggregation. A point's *anchor* turns its coordinates into a position in the sampled tensor,
+// which is called the *value*.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +18,8 @@ struct GatherShape {
   bool is_attention = false;
   int64_t batch = 1;
   int64_t groups = 1;
-  int64_t channels = 1;  // Of one group.
-  int64_t pixels = 1;    // Of one image, over all levels.
+  int64_t channels = 1;  // The channels of one group.
+  int64_t pixels = 1;    // The pixels of one image, over all levels.
   int64_t levels = 1;
   int64_t level_points = 1;
   // The queries are these axes' outputs. Attention has one row of them, at stride 0.
@@ -62,23 +66,23 @@ DEFORMKIT_INLINE Anchor tap_anchor(const GatherShape& shape, int64_t point) {
   DEFORMKIT_UNROLL
   for (int axis = 0; axis < 2; ++axis) {
     const ConvAxis& line = shape.axes[axis];
-    const int64_t center = line.dilation * (line.kernel - 1) / 2;
+    const int64_t center = line.reach() / 2;
     const int64_t steps = axis == 0 ? tap % rows : tap / rows;
     const double distance =
-        shape.offset_scale * static_cast<double>(steps * line.dilation - center);
-    const double near = distance < -kFarthest ? -kFarthest : distance;
-    auto whole = static_cast<int64_t>(near < kFarthest ? near : kFarthest);
+        shape.offset_scale * static_cast<double>(line.tap_shift(steps) - center);
+    const double bounded = distance < -kFarthest ? -kFarthest : distance;
+    auto whole = static_cast<int64_t>(bounded < kFarthest ? bounded : kFarthest);
     whole -= distance < static_cast<double>(whole) ? 1 : 0;
     anchor.size[axis] = line.input;
-    anchor.base[axis] = center - line.padding_begin + whole;
+    anchor.base[axis] = line.base(0, 0) + center + whole;
     anchor.scale[axis] = shape.offset_scale;
     anchor.bias[axis] = distance - static_cast<double>(whole);
   }
   return anchor;
 }
 
-// A caller's tensor as a record for each image, item (a pixel or a query) and group. Strides count
-// elements.
+// A caller's tensor, seen as one *record* of values for each image, item (a pixel or a query) and
+// group. Strides count elements.
 struct GatherTensor {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -114,6 +118,7 @@ struct GatherWanted {
   bool coordinates = false;
   bool weights = false;
 
+  // Both these gradients need the dot products of each corner with the output's gradient.
   DEFORMKIT_INLINE bool dots() const { return coordinates || weights; }
 };
 
@@ -121,7 +126,7 @@ struct GatherTensors {
   GatherTensor value;
   GatherTensor coordinates;  // (x, y) for each point.
   GatherTensor weights;
-  GatherTensor output;  // Or its gradient.
+  GatherTensor output;  // In a backward pass, the output's gradient.
   GatherTensor grad_value;
   GatherTensor grad_coordinates;
   GatherTensor grad_weights;

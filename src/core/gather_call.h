@@ -9,7 +9,7 @@
 
 namespace deformkit {
 
-// Of the sampled tensor, the coordinates and the weights.
+// The gradients of the sampled tensor, the coordinates and the weights.
 using GatherGradients = std::array<std::optional<View>, 3>;
 
 // It is built in the same steps as a ConvCall.

@@ -1,20 +1,20 @@
 target_sources(deformkit PRIVATE
   api.cpp
-  backward_plan.cpp
-  channel_layout.cpp
-  conv_driver.cpp
-  conv_plan.cpp
-  forward_plan.cpp
-  gather_driver.cpp
-  gather_plan.cpp
-  machine.cpp
-  pixel_tensor.cpp
-  scheduler.cpp
-  simple.cpp
-  staged_layout.cpp
-  thread_team.cpp)
+  conv/backward_plan.cpp
+  conv/channel_layout.cpp
+  conv/driver.cpp
+  conv/forward_plan.cpp
+  conv/pixel_tensor.cpp
+  conv/plan.cpp
+  conv/staged_layout.cpp
+  gather/driver.cpp
+  gather/plan.cpp
+  runtime/machine.cpp
+  runtime/scheduler.cpp
+  runtime/thread_team.cpp
+  simple.cpp)
 
-set(kernel_sources kernels/conv.cpp kernels/gather.cpp)
+set(kernel_sources conv/kernels/tasks.cpp gather/kernels/tasks.cpp)
 
 # Compiles the kernels once more, into a namespace of their own.
 function(deformkit_add_kernels name enumerator)
@@ -35,7 +35,7 @@ function(deformkit_add_kernels name enumerator)
   set_property(GLOBAL APPEND PROPERTY DEFORMKIT_KERNEL_SETS ${name})
 endfunction()
 
-deformkit_add_kernels(portable kPortable)
+deformkit_add_kernels(baseline kBaseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(deformkit PRIVATE DEFORMKIT_X86_KERNELS)
   deformkit_add_kernels(avx2 kAvx2 -mavx2 -mfma)

@@ -1,6 +1,6 @@
 // The public operators of deformkit/cpu.h.
-#include "cpu/conv_driver.h"
-#include "cpu/gather_driver.h"
+#include "cpu/conv/driver.h"
+#include "cpu/gather/driver.h"
 #include "deformkit/cpu.h"
 
 namespace deformkit::cpu {

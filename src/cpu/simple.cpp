@@ -4,9 +4,9 @@
 #include <new>
 
 #include "core/call.h"
-#include "cpu/conv_driver.h"
-#include "cpu/gather_driver.h"
-#include "cpu/thread_team.h"
+#include "cpu/conv/driver.h"
+#include "cpu/gather/driver.h"
+#include "cpu/runtime/thread_team.h"
 
 namespace deformkit::cpu {
 namespace {

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "cpu/conv_driver.h"
-#include "cpu/dispatch.h"
-#include "cpu/gather_driver.h"
+#include "cpu/conv/driver.h"
+#include "cpu/gather/driver.h"
+#include "cpu/runtime/dispatch.h"
 #include "torch/guard.h"
 #include "torch/kernels.h"
 #include "torch/schemas.h"

@@ -19,7 +19,7 @@ using Integers = std::vector<int64_t>;
 // The dtype as PyTorch's C shim names it.
 int32_t dtype_code(DType dtype);
 
-// For messages.
+// These describe a tensor in an error message.
 std::string dtype_name(const Tensor& tensor);
 std::string device_name(const Tensor& tensor);
 Sizes sizes_of(const Tensor& tensor);

@@ -1,13 +1,19 @@
 # Tensors, random cases and the fp64 reference, for the tests of every back end.
-add_library(deformkit_test_support STATIC conv_problem.cpp gather_problem.cpp host_tensor.cpp
-                                          reference.cpp)
+add_library(deformkit_test_support STATIC support/conv_problem.cpp support/gather_problem.cpp
+                                          support/host_tensor.cpp support/reference.cpp)
 deformkit_target_defaults(deformkit_test_support)
-target_include_directories(deformkit_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(deformkit_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/support)
 target_link_libraries(deformkit_test_support PUBLIC deformkit)
 
 find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
-add_executable(deformkit_cpu_tests conv_kernels_test.cpp conv_plan_test.cpp gather_test.cpp)
+add_executable(deformkit_cpu_tests
+  conv/kernels_test.cpp
+  conv/plan_test.cpp
+  gather/api_test.cpp
+  gather/kernels_test.cpp
+  gather/plan_test.cpp
+  runtime/thread_team_test.cpp)
 deformkit_target_defaults(deformkit_cpu_tests)
 target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
                                                   Threads::Threads)
@@ -40,6 +46,6 @@ if(NOT DEFORMKIT_SANITIZE)
     add_test(NAME kernel_symbols_${name}
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAMESPACE=${name}
                      "-DOBJECTS=$<TARGET_OBJECTS:deformkit_kernels_${name}>"
-                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_kernel_symbols.cmake)
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/simd/check_kernel_symbols.cmake)
   endforeach()
 endif()

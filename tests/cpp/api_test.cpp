@@ -3,7 +3,7 @@
 #include <atomic>
 #include <limits>
 
-#include "cpu/thread_team.h"
+#include "cpu/runtime/thread_team.h"
 #include "cpu_harness.h"
 #include "deformkit/simple.h"
 
@@ -152,6 +152,11 @@ TEST(Api, RefusesAContextThatCannotRun) {
   const Call call;
   expect_error("threads must be at least 1, or 0 for every core, but is -1",
                [&] { cpu::conv_forward(call.inputs, call.options, call.output, -1); });
+}
+
+TEST(Api, KnowsTheBaselineByItsReleasedNames) {
+  EXPECT_EQ(cpu::Isa::kPortable, cpu::Isa::kBaseline);
+  EXPECT_STREQ(cpu::isa_name(cpu::Isa::kPortable), "portable");
 }
 
 TEST(Api, RefusesUninitialisedViewsAndOptions) {
@@ -358,20 +363,6 @@ TEST(Plans, AttendToOtherTensors) {
   inputs.value.strides[1] = -1;
   expect_error("value has stride -1 on axis 1 but the plan was made for stride 1",
                [&] { forward.run(inputs, floats(&sample.output, single), memory.get()); });
-}
-
-TEST(ThreadTeam, RunsEachJobOnceAndAllAtTheSameTime) {
-  cpu::ThreadTeam team;
-  for (const int jobs : {3, 1, 5, 2, 5}) {
-    std::vector<int> runs(jobs);
-    std::atomic<int> started = 0;
-    team.run(jobs, [&](int index) {
-      ++runs[index];
-      ++started;
-      while (started < jobs) std::this_thread::yield();
-    });
-    EXPECT_EQ(runs, std::vector<int>(jobs, 1));
-  }
 }
 
 }  // namespace

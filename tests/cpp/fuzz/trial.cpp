@@ -78,7 +78,7 @@ void for_each_element(const View& view, int axis, unsigned char* at, const Visit
 cpu::Context some_context(Choices& choices) {
   cpu::Context context{.threads = choices.maybe_spoilt(choices.one_of({1, 2, 3, 7, 64}))};
   // Every machine reads the same bytes, and runs the nearest set that it has.
-  context.isa = choices.one_of({cpu::Isa::kAvx512, cpu::Isa::kAvx2, cpu::Isa::kPortable});
+  context.isa = choices.one_of({cpu::Isa::kAvx512, cpu::Isa::kAvx2, cpu::Isa::kBaseline});
   if (!cpu::isa_available(context.isa)) context.isa = cpu::default_isa();
   context.isa = choices.maybe_spoilt(context.isa);
   return context;

@@ -1,0 +1,215 @@
+// Plans the backward pass: picks its parts, bands and rounds, and lays out its scratch.
+#include <algorithm>
+#include <bit>
+#include <optional>
+
+#include "cpu/conv/plan.h"
+
+namespace deformkit::cpu {
+namespace {
+
+// Two panels of this depth take a third of a small L2. Deeper ones measured no faster.
+constexpr int64_t kPanelDepth = 3 * kWidestBlock;
+
+double as_real(int64_t count) { return static_cast<double>(count); }
+
+int64_t part_channels(const BackwardPlan& plan) {
+  const Strip strip = plan.channels.strip(0);
+  return smaller(plan.part_strips * strip.runs * strip.lanes, plan.shape.in_channels);
+}
+
+int64_t band_pixels(const BackwardPlan& plan) {
+  return ceil_div(plan.staged.images * plan.shape.output_pixels(), plan.bands);
+}
+
+// What a task spills for one pixel if all its samples leave the band.
+int64_t spill_bytes_per_pixel(const BackwardPlan& plan) {
+  const int64_t head = int64_t{sizeof(SpilledSample)} + plan.shape.corners() * plan.real_bytes;
+  int64_t most = 0;
+  // Every strip is like the first or the last. The last may be narrower, yet have more blocks.
+  for (const int64_t index : {int64_t{0}, plan.channels.strips() - 1}) {
+    int64_t bytes = 0;
+    plan.channels.strip(index).for_each_block(
+        [&](const ChannelBlock& block) { bytes += head + block.width * plan.real_bytes; });
+    most = larger(most, bytes);
+  }
+  return capped_product(capped_product(most, plan.part_strips), plan.shape.taps());
+}
+
+void size_rounds(BackwardPlan& plan) {
+  const ConvShape& shape = plan.shape;
+  const int64_t channels = part_channels(plan);
+  const bool aligned = plan.parts() == 1 ||
+                       (plan.channels.uniform() && channels % shape.offset_group_channels() == 0);
+  plan.part_offset_groups = smaller(
+      ceil_div(channels, shape.offset_group_channels()) + (aligned ? 0 : 1), shape.offset_groups);
+  plan.shares_offsets = plan.wants_coordinates() && !aligned;
+  plan.spills = plan.wanted.input && plan.bands > 1;
+
+  const int64_t sum_bytes = plan.wants_coordinates() ? plan.part_offset_groups * shape.taps() *
+                                                           (shape.rank + 1) * plan.real_bytes
+                                                     : 0;
+  const int64_t spill_bytes = plan.spills ? spill_bytes_per_pixel(plan) : 0;
+  const int64_t fitting =
+      larger(plan.machine.round_bytes / larger(sum_bytes + spill_bytes, 1), kPixelGranule);
+
+  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
+  const int64_t outputs = shape.group_outputs();
+  planning::choose_tile(plan, kPanelDepth,
+                        dense ? outputs : padded_width(plan.channels.strip(0).lanes) * outputs,
+                        fitting);
+  plan.round_pixels = band_pixels(plan);
+  if (plan.spills || plan.shares_offsets) {
+    plan.round_pixels = smaller(plan.round_pixels, fitting / plan.tile_pixels * plan.tile_pixels);
+  }
+  plan.sum_stride = plan.shares_offsets ? round_up(plan.round_pixels, kPixelGranule) + kPixelGranule
+                                        : plan.tile_pixels;
+  plan.sum_bytes = capped_product(sum_bytes, plan.sum_stride);
+  if (plan.spills) {
+    plan.spill_bytes =
+        round_up(kCacheLine + capped_product(spill_bytes, plan.round_pixels), kCacheLine);
+  }
+}
+
+void reserve_workspace(BackwardPlan& plan) {
+  const int64_t real = plan.real_bytes;
+  const int64_t positions = plan.staged.plane_positions;
+  const int64_t weights = plan.by_output_offset(plan.channels.strip(plan.channels.strips()));
+  plan.band_weight_elements = plan.wanted.weight ? plan.forward_weight_elements() : 0;
+  WorkspaceLayout layout;
+  WorkspaceLayout worker;
+  planning::reserve_shared(plan, layout, worker, plan.reads_input() ? positions : 0,
+                           plan.reads_weight() ? weights : 0);
+  plan.gradient_regions = {
+      .planes =
+          layout.add({plan.channels.columns(), plan.wanted.input ? positions : 0, real}).start,
+      .weights = layout.add({plan.bands, plan.band_weight_elements, real}).start,
+      .bias = layout.add({plan.bands, plan.shape.out_channels, sizeof(double)}).start,
+      .sums = layout.add({plan.shares_offsets ? plan.tasks() : plan.workers, plan.sum_bytes}).start,
+      .spills = layout.add({plan.tasks(), plan.spill_bytes}).start};
+  const int64_t paired_pixels = plan.bf16_dot ? plan.tile_pixels : 0;
+  plan.gradient_worker_regions = {
+      .panel = worker.add({plan.tile_pixels, plan.panel_stride, real}).start,
+      .dots = worker.add({plan.table_taps, plan.shape.corners(), plan.tile_pixels, real}).start,
+      .column_pairs = worker.add({paired_pixels, plan.tile_stride, real}).start,
+      .row_pairs = worker.add({paired_pixels / 2, plan.tile_stride, real}).start};
+  planning::reserve_workers(plan, layout, worker);
+}
+
+// Cycles until the last worker is done with a chunk, as a guess.
+double estimated_cycles(const BackwardPlan& plan) {
+  const ConvShape& shape = plan.shape;
+  const auto [sampling, multiply] = planning::strip_cost(plan);
+  // Samples are taken to stray over the kernel's height and four more lines.
+  const ConvAxis& outer = shape.axes[0];
+  const double stray = as_real(outer.reach() + 4) / 2;
+  const double band_lines = as_real(plan.staged.images * outer.input) / as_real(plan.bands);
+  const double spilled = plan.spills ? std::min(stray / band_lines, 1.0) : 0;
+  // The multiply for the samples' gradient runs in whole vectors of depth.
+  const int64_t depth = plan.channels.strip(0).depth();
+  const double raggedness = as_real(round_up(depth, plan.lanes)) / as_real(depth);
+  const double strip = sampling * (3 + 3 * spilled) + multiply * (1 + raggedness);
+  // A part reads the output's gradient and locates its samples, whatever its size.
+  const double part =
+      as_real(shape.group_outputs()) / 2 +
+      as_real(plan.part_offset_groups * shape.taps()) * (plan.shares_offsets ? 5 : 3);
+  const double pixel = as_real(plan.part_strips) * strip + part;
+  // A tile streams its weights and their gradient, and a band clears and sums the latter.
+  const double weights = as_real(plan.part_strips * depth) * as_real(shape.group_outputs());
+  const int64_t tiles = ceil_div(band_pixels(plan), plan.tile_pixels);
+  const int64_t rounds = ceil_div(band_pixels(plan), plan.round_pixels);
+  const double task = as_real(band_pixels(plan)) * pixel + weights * (as_real(tiles) / 8 + 0.5);
+  constexpr double kBarrierCycles = 10e3;
+  return task * as_real(ceil_div(plan.tasks(), plan.workers)) + as_real(rounds) * kBarrierCycles;
+}
+
+// The scratch that we promise to stay within: three padded images or a few MiB of small ones, twice
+// the weights, and 2 MiB per thread.
+double scratch_allowance(const ConvPlan& plan) {
+  const ConvShape& shape = plan.shape;
+  const double image =
+      as_real(plan.channels.columns() * plan.real_bytes) * as_real(plan.staged.image_positions);
+  const double weights = as_real(shape.out_channels * shape.group_inputs() * shape.taps());
+  return std::max(3 * image, as_real(4 * kMiB)) + 2 * weights * as_real(plan.real_bytes) +
+         as_real(plan.workers * 2 * kMiB);
+}
+
+// Keeps the fastest plan within the allowance or, while there is none, the smallest.
+class BestPlan {
+ public:
+  explicit BestPlan(double allowance) : allowance_(allowance) {}
+
+  void consider(BackwardPlan plan) {
+    size_rounds(plan);
+    reserve_workspace(plan);
+    const Score score{std::max(as_real(plan.workspace_bytes), allowance_), estimated_cycles(plan)};
+    if (plan_ && score >= score_) return;
+    plan_ = plan;
+    score_ = score;
+  }
+
+  bool within_allowance() const { return plan_ && score_.first <= allowance_; }
+  const BackwardPlan& plan() const { return *plan_; }
+
+ private:
+  using Score = std::pair<double, double>;
+
+  double allowance_;
+  std::optional<BackwardPlan> plan_;
+  Score score_;
+};
+
+void consider_splits(BackwardPlan plan, BestPlan& best) {
+  const int64_t strips = plan.channels.strips();
+  const int64_t most_bands =
+      ceil_div(plan.staged.images * plan.shape.output_pixels(), kPixelGranule);
+  // First give each worker one task. Try each number of bands, with as many parts as then fit.
+  for (int64_t parts = 1; parts <= plan.workers; ++parts) {
+    const int64_t bands = plan.workers / parts;
+    parts = plan.workers / bands;
+    plan.bands = smaller(bands, most_bands);
+    plan.part_strips = ceil_div(strips, parts);
+    best.consider(plan);
+    if (parts >= strips) break;
+  }
+  // Each band sums a whole grad_weight, so large weights may have to leave workers idle.
+  while (plan.bands > 1 && !best.within_allowance()) {
+    plan.bands /= 2;
+    best.consider(plan);
+  }
+  // Last, try more tasks than workers, which can give smaller sums or a better balance.
+  plan.bands = 1;
+  while (plan.part_strips > 1 && (plan.workers > 1 || !best.within_allowance())) {
+    plan.part_strips = ceil_div(plan.part_strips, 2);
+    best.consider(plan);
+  }
+}
+
+}  // namespace
+
+BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
+                           const Machine& machine) {
+  BackwardPlan plan{planning::start(shape, machine, 3, 2), wanted};
+  const ProductKind product_kind = plan.channels.product_kind();
+  BestPlan best(scratch_allowance(plan));
+  const int64_t widest =
+      product_kind == ProductKind::kDense
+          ? kWidestBlock
+          : std::bit_ceil(static_cast<std::uint64_t>(larger(plan.channels.strip(0).lanes, 4)));
+  for (int64_t lanes = widest; lanes >= 4; lanes /= 2) {
+    plan.channels = ChannelLayout(shape, product_kind, lanes);
+    consider_splits(plan, best);
+    // Narrower strips serve only to share out the work or to save memory.
+    if (plan.workers == 1 && best.within_allowance()) break;
+  }
+  planning::check_workspace_size(best.plan());
+  return best.plan();
+}
+
+std::string describe(const BackwardPlan& plan) {
+  return planning::describe(
+      plan, concat(plan.parts(), " parts of the channels x ", plan.bands, " bands of pixels, in ",
+                   ceil_div(band_pixels(plan), plan.round_pixels), " rounds"));
+}
+
+}  // namespace deformkit::cpu

@@ -1,0 +1,108 @@
+// How a convolution's input channels are cut up for the kernels.
+//
+// A *block* is up to 64 channels that share an offset group, a power of two of them. It is staged
+// as one channels-last *plane*, so that a corner is a few whole vectors and no load needs a mask.
+//
+// A *strip* is the blocks that one product sums over. Its depth axis lists the blocks, widest
+// first, and within each block the taps. So a block's channels at one tap start on a multiple of
+// their number, and are never split between two panels.
+#pragma once
+
+#include "core/conv_shape.h"
+
+namespace deformkit::cpu {
+
+inline constexpr int64_t kWidestBlock = 64;
+
+// How samples are multiplied with the weights.
+enum class ProductKind {
+  // Each weight group is one matrix product. A block is consecutive channels.
+  kDense,
+  // For small groups: every vector lane serves another weight group, and a block is the same
+  // channel of consecutive groups.
+  kLanewise,
+};
+
+// One zero channel turns blocks of 2 and 1 into a block of 4, or 4, 2 and 1 into 8.
+DEFORMKIT_INLINE constexpr int64_t padded_width(int64_t channels) {
+  return channels + (channels % 4 == 3 ? 1 : 0);
+}
+
+struct ChannelBlock {
+  int64_t first_channel;
+  int64_t channels;
+  int64_t width;   // `channels` and any padding.
+  int64_t lane;    // Where it starts in its run.
+  int64_t column;  // The widths of all planes before its own, summed.
+  int64_t depth;   // Where it starts on the strip's depth axis.
+};
+
+// It has channel `first_channel + run * run_step + lane * channel_step` for every run and lane. The
+// channels of one run share an offset group.
+struct Strip {
+  int64_t index;
+  int64_t first_channel;
+  int64_t runs;
+  int64_t run_step;
+  int64_t lanes;
+  int64_t channel_step;
+  int64_t first_column;
+  int64_t taps;
+
+  DEFORMKIT_INLINE int64_t depth() const { return runs * padded_width(lanes) * taps; }
+
+  // Visits the blocks in their order on the depth axis.
+  template <class Visit>
+  DEFORMKIT_INLINE void for_each_block(Visit&& visit) const {
+    const int64_t padded = padded_width(lanes);
+    int64_t columns = 0;
+    int64_t first_lane = 0;
+    for (int64_t width = kWidestBlock; first_lane < padded; width /= 2) {
+      const int64_t end_lane = padded & -width;
+      for (int64_t run = 0; run < runs && first_lane < end_lane; ++run) {
+        for (int64_t lane = first_lane; lane < end_lane; lane += width) {
+          visit(ChannelBlock{first_channel + run * run_step + lane * channel_step,
+                             smaller(width, lanes - lane), width, lane, first_column + columns,
+                             columns * taps});
+          columns += width;
+        }
+      }
+      first_lane = end_lane;
+    }
+  }
+};
+
+class ChannelLayout {
+ public:
+  ChannelLayout() = default;
+
+  // Strips hold at most `strip_lanes` channels (dense) or groups (lanewise). It is a power of two,
+  // at least 4. Lanewise products need every weight group to lie within one offset group.
+  ChannelLayout(const ConvShape& shape, ProductKind product_kind, int64_t strip_lanes);
+
+  DEFORMKIT_INLINE ProductKind product_kind() const { return product_kind_; }
+  DEFORMKIT_INLINE int64_t strips() const { return strips_; }
+
+  // The widths of all planes, summed.
+  int64_t columns() const { return units_ * padded_width(unit_lanes_) * channel_step_; }
+
+  // Strips cover the channels in order, and the first is as large as any. Index `strips()` gives
+  // the end of the last.
+  Strip strip(int64_t index) const;
+
+  // Whether all strips have the same number of channels.
+  bool uniform() const { return unit_lanes_ % strip_lanes_ == 0; }
+
+ private:
+  ProductKind product_kind_ = ProductKind::kDense;
+  int64_t taps_ = 1;
+  int64_t channel_step_ = 1;
+  // A unit is the longest run that any strip could have. A strip is whole units or part of one.
+  int64_t units_ = 1;
+  int64_t unit_lanes_ = 1;
+  int64_t strip_units_ = 1;
+  int64_t strip_lanes_ = 1;
+  int64_t strips_ = 1;
+};
+
+}  // namespace deformkit::cpu

@@ -1,0 +1,139 @@
+#include "cpu/conv/driver.h"
+
+#include "cpu/conv/kernels.h"
+#include "cpu/runtime/dispatch.h"
+#include "cpu/runtime/scheduler.h"
+
+namespace deformkit::cpu {
+namespace {
+
+const ConvKernels& kernels_for(const ConvPlan& plan) {
+  return with_isa(plan.machine.isa, [&](auto isa) -> const ConvKernels& {
+    return conv_kernels<decltype(isa)::value>(plan.shape.dtype);
+  });
+}
+
+PixelTensor pixel_tensor(const std::optional<ConstView>& view) {
+  return view ? PixelTensor(*view) : PixelTensor();
+}
+
+WeightTensor weight_tensor(const std::optional<ConstView>& view) {
+  if (!view) return {};
+  WeightTensor tensor{bytes_of(*view), view->dtype};
+  // The stride of an axis of size 1 is unchecked, and may be anything.
+  for (int axis = 0; axis < view->sizes.rank; ++axis) {
+    tensor.strides[axis] = view->sizes[axis] > 1 ? view->strides[axis] : 0;
+  }
+  return tensor;
+}
+
+ConvJob make_job(const ConvInputs& inputs, Workspace workspace) {
+  return {WorkspaceLayout::start_of(workspace), PixelTensor(inputs.input),
+          PixelTensor(inputs.offset), pixel_tensor(inputs.mask), weight_tensor(inputs.weight)};
+}
+
+Range chunk_at(const ConvPlan& plan, int64_t image) {
+  return {image, smaller(image + plan.staged.images, plan.shape.batch)};
+}
+
+// One phase that copies a chunk's pixels and, if `with_weights`, the weights too. Every task takes
+// a share of both, which saves a barrier and keeps the tasks alike.
+template <class Job>
+void run_copies(const Scheduler& scheduler, const Job& job, void (*copy_pixels)(const Job&, Range),
+                void (*copy_weights)(const Job&, int64_t), bool with_weights) {
+  const ConvPlan& plan = *job.plan;
+  const int64_t pixels = job.images.size() * plan.shape.input_pixels();
+  const int64_t pixel_tasks = plan.staging_tasks(job.images.size());
+  const int64_t weight_tasks = with_weights ? plan.weight_tasks() : 0;
+  const int64_t tasks = larger(pixel_tasks, smaller(weight_tasks, plan.workers));
+  const auto copy = [&](int64_t task, int /*worker*/) {
+    const Range share = even_part(weight_tasks, tasks, task);
+    for (int64_t index = share.begin; index < share.end; ++index) copy_weights(job, index);
+    if (task >= pixel_tasks) return;
+    const Range granules = even_part(ceil_div(pixels, kPixelGranule), pixel_tasks, task);
+    copy_pixels(job,
+                {granules.begin * kPixelGranule, smaller(granules.end * kPixelGranule, pixels)});
+  };
+  scheduler.run(tasks, std::cref(copy));
+}
+
+void run_tiles(const Scheduler& scheduler, const ConvKernels& kernels, const ForwardJob& job) {
+  const ForwardTasks tasks(*job.plan, job.images.size() * job.plan->shape.output_pixels());
+  const auto run_tile = [&](int64_t index, int worker) {
+    kernels.forward_tile(job, tasks.at(index), worker);
+  };
+  scheduler.run(tasks.count(), std::cref(run_tile));
+}
+
+void run_rounds(const Scheduler& scheduler, const ConvKernels& kernels, const BackwardJob& job) {
+  const BackwardPlan& plan = *job.plan;
+  const int64_t band_pixels = ceil_div(job.images.size() * plan.shape.output_pixels(), plan.bands);
+  for (int64_t round = 0; round * plan.round_pixels < band_pixels; ++round) {
+    const auto task_at = [&](int64_t index) {
+      return BackwardTask{index / plan.bands, index % plan.bands, round};
+    };
+    const auto run = [&](int64_t index, int worker) {
+      kernels.backward_round(job, task_at(index), worker);
+    };
+    const auto finish = [&](int64_t index, int /*worker*/) {
+      kernels.finish_round(job, task_at(index));
+    };
+    scheduler.run(plan.tasks(), std::cref(run));
+    if (plan.spills || plan.shares_offsets) scheduler.run(plan.tasks(), std::cref(finish));
+  }
+}
+
+void run_pass(const ForwardPlan& plan, const ConvCall& call, Workspace workspace,
+              const ParallelFor& parallel_for) {
+  const ConvInputs& inputs = call.inputs();
+  const ConvKernels& kernels = kernels_for(plan);
+  ForwardJob job{make_job(inputs, workspace), &plan, weight_tensor(inputs.bias),
+                 PixelTensor(call.output())};
+  const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
+  for (int64_t image = 0; image < plan.shape.batch; image += plan.staged.images) {
+    job.images = chunk_at(plan, image);
+    run_copies(scheduler, job, kernels.stage_forward, kernels.pack_forward_weights, image == 0);
+    run_tiles(scheduler, kernels, job);
+  }
+}
+
+void run_pass(const BackwardPlan& plan, const ConvCall& call, Workspace workspace,
+              const ParallelFor& parallel_for) {
+  const ConvGradients& gradients = call.gradients();
+  const ConvKernels& kernels = kernels_for(plan);
+  BackwardJob job{make_job(call.inputs(), workspace), &plan,
+                  PixelTensor(call.grad_output()),    pixel_tensor(gradients.input),
+                  pixel_tensor(gradients.offset),     pixel_tensor(gradients.mask),
+                  weight_tensor(gradients.weight),    weight_tensor(gradients.bias)};
+  const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
+  // An empty batch is one empty chunk, which leaves the parameters' gradients at zero.
+  for (int64_t image = 0; image < larger(plan.shape.batch, 1); image += plan.staged.images) {
+    job.images = chunk_at(plan, image);
+    run_copies(scheduler, job, kernels.stage_backward, kernels.pack_backward_weights, image == 0);
+    run_rounds(scheduler, kernels, job);
+    run_copies(scheduler, job, kernels.write_grad_input, kernels.write_grad_weight,
+               plan.wanted.weight && job.images.end == plan.shape.batch);
+  }
+  if (plan.wanted.bias) kernels.write_grad_bias(job);
+}
+
+}  // namespace
+
+ConvCallPlan plan_conv(const ConvCall& call, const Context& context) {
+  const Machine machine = this_machine(call.op(), context);
+  const std::optional<WantedGradients>& wanted = call.wanted();
+  return wanted ? ConvCallPlan(plan_backward(call.shape(), *wanted, machine))
+                : ConvCallPlan(plan_forward(call.shape(), machine));
+}
+
+std::string describe(const ConvCallPlan& plan) {
+  return std::visit([](const auto& pass) { return describe(pass); }, plan.pass);
+}
+
+void run_conv(const ConvCallPlan& plan, const ConvCall& call, Workspace workspace,
+              const Context& context) {
+  std::visit([&](const auto& pass) { run_pass(pass, call, workspace, context.parallel_for); },
+             plan.pass);
+}
+
+}  // namespace deformkit::cpu

@@ -1,0 +1,241 @@
+// Applies located samples to whole vectors of channels in a staged plane, and the reverse.
+#pragma once
+
+#include "cpu/conv/kernels/sample_table.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+template <int Rank>
+DEFORMKIT_INLINE int64_t corner_distance(const StagedLayout& staged, int corner) {
+  int64_t distance = corner & 1;  // Neighbours on the last axis are adjacent.
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis + 1 < Rank; ++axis) {
+    distance += is_upper_corner<Rank>(corner, axis) ? staged.pitch[axis] : 0;
+  }
+  return distance;
+}
+
+// The loops for a plane of `Width` channels. In a panel's row, each tap's `Width` samples follow
+// the last tap's. Neighbouring pixels' taps land on much the same part of the plane, so the
+// loops take a few pixels through all taps while that part is in L1.
+template <class Real, int Rank, int Width>
+struct Sampler {
+  static constexpr int kCorners = 1 << Rank;
+  static constexpr int kStep = kLanesFor<Real, Width>;
+  using V = Vec<Real, kStep>;
+
+  // Each corner's view of the plane, held in registers over a loop.
+  struct Corners {
+    Real* plane[kCorners];
+
+    DEFORMKIT_INLINE Corners(const StagedLayout& staged, Real* first) {
+      DEFORMKIT_UNROLL
+      for (int corner = 0; corner < kCorners; ++corner) {
+        plane[corner] = first + corner_distance<Rank>(staged, corner) * Width;
+      }
+    }
+  };
+
+  static DEFORMKIT_INLINE void load_weights(const Real* first, int64_t stride,
+                                            V (&weights)[kCorners]) {
+    DEFORMKIT_UNROLL
+    for (int corner = 0; corner < kCorners; ++corner) {
+      weights[corner] = broadcast<kStep>(first[corner * stride]);
+    }
+  }
+
+  // Calls `visit(position, its weights in the table, where its samples start in a panel, tap)`.
+  template <class Visit>
+  static DEFORMKIT_INLINE void for_each_tap(const TapSamples<Real>& samples, int64_t pixel,
+                                            int64_t panel_stride, Visit visit) {
+    const int64_t* position = samples.position + pixel;
+    const Real* weights = samples.weight + pixel;
+    int64_t in_panel = pixel * panel_stride;
+#pragma GCC unroll 1
+    for (int64_t tap = 0; tap < samples.taps; ++tap) {
+      visit(*position, weights, in_panel, tap);
+      position += samples.stride;
+      weights += kCorners * samples.stride;
+      in_panel += Width;
+    }
+  }
+
+  static DEFORMKIT_INLINE V interpolate(const Corners& corners, const V (&weights)[kCorners],
+                                        int64_t at) {
+    V sum = weights[0] * load<kStep>(corners.plane[0] + at);
+    DEFORMKIT_UNROLL
+    for (int corner = 1; corner < kCorners; ++corner) {
+      sum += weights[corner] * load<kStep>(corners.plane[corner] + at);
+    }
+    return sum;
+  }
+
+  // panel = the masked samples.
+  static DEFORMKIT_NOINLINE void blend(const StagedLayout& staged, Real* plane,
+                                       const TapSamples<Real> samples, const Matrix<Real> panel) {
+    const Corners corners(staged, plane);
+    const auto blend_one = [&](int64_t position, const Real* table, int64_t in_panel,
+                               int64_t /*tap*/) {
+      V weights[kCorners];
+      load_weights(table, samples.stride, weights);
+#pragma GCC unroll 4
+      for (int lane = 0; lane < Width; lane += kStep) {
+        store(panel.data + in_panel + lane, interpolate(corners, weights, position * Width + lane));
+      }
+    };
+    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+      for_each_tap(samples, pixel, panel.row_stride, blend_one);
+    }
+  }
+
+  // tile += the masked samples times `scales`, which is laid out like a row of a panel, summed over
+  // the taps. A depthwise layer uses each sample once, so a panel would only be a detour.
+  static DEFORMKIT_NOINLINE void blend_and_sum(const StagedLayout& staged, Real* plane,
+                                               const TapSamples<Real> samples, const Real* scales,
+                                               const Matrix<Real> tile) {
+    constexpr int kVectors = smaller(Width / kStep, 8);  // Sums that stay in registers.
+#pragma GCC unroll 1
+    for (int first = 0; first < Width; first += kVectors * kStep) {
+      const Corners corners(staged, plane + first);
+      for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+        Real* row = tile.data + pixel * tile.row_stride + first;
+        V sums[kVectors];
+        DEFORMKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[v] = load<kStep>(row + v * kStep);
+        for_each_tap(samples, pixel, 0,
+                     [&](int64_t position, const Real* table, int64_t in_panel, int64_t /*tap*/) {
+                       V weights[kCorners];
+                       load_weights(table, samples.stride, weights);
+                       DEFORMKIT_UNROLL
+                       for (int v = 0; v < kVectors; ++v) {
+                         sums[v] += load<kStep>(scales + in_panel + first + v * kStep) *
+                                    interpolate(corners, weights, position * Width + v * kStep);
+                       }
+                     });
+        DEFORMKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(row + v * kStep, sums[v]);
+      }
+    }
+  }
+
+  // As `blend`, and dots = each corner's pixel times the samples' gradient, summed over channels.
+  // `dots` is laid out like the weights.
+  static DEFORMKIT_NOINLINE void blend_and_dot(const StagedLayout& staged, Real* plane,
+                                               const TapSamples<Real> samples,
+                                               const Matrix<Real> panel, const Real* grad_panel,
+                                               Real* dots) {
+    const Corners corners(staged, plane);
+    // A vector's worth of pixels is reduced together: far fewer shuffles than one by one.
+    V products[kCorners][kStep];
+    for (int64_t first = 0; first < samples.pixels; first += kStep) {
+      const int64_t count = smaller(kStep, samples.pixels - first);
+      if (count < kStep) clear(&products[0][0], int64_t{kCorners} * kStep);
+      for (int64_t tap = 0; tap < samples.taps; ++tap) {
+        const int64_t* positions = samples.position + tap * samples.stride + first;
+        const int64_t table = tap * kCorners * samples.stride + first;
+#pragma GCC unroll 1
+        for (int64_t index = 0; index < count; ++index) {
+          const int64_t at = positions[index] * Width;
+          const int64_t in_panel = (first + index) * panel.row_stride + tap * Width;
+          V weights[kCorners];
+          V sums[kCorners];
+          load_weights(samples.weight + table + index, samples.stride, weights);
+          DEFORMKIT_UNROLL
+          for (int corner = 0; corner < kCorners; ++corner) sums[corner] = -V{};
+#pragma GCC unroll 4
+          for (int lane = 0; lane < Width; lane += kStep) {
+            const V gradient = load<kStep>(grad_panel + in_panel + lane);
+            V blended = -V{};
+            DEFORMKIT_UNROLL
+            for (int corner = 0; corner < kCorners; ++corner) {
+              const V value = keep_in_register(load<kStep>(corners.plane[corner] + at + lane));
+              blended += weights[corner] * value;
+              sums[corner] += gradient * value;
+            }
+            store(panel.data + in_panel + lane, blended);
+          }
+          DEFORMKIT_UNROLL
+          for (int corner = 0; corner < kCorners; ++corner) products[corner][index] = sums[corner];
+        }
+#pragma GCC unroll 1
+        for (int corner = 0; corner < kCorners; ++corner) {
+          V rows[kStep];
+          DEFORMKIT_UNROLL
+          for (int index = 0; index < kStep; ++index) rows[index] = products[corner][index];
+          store(dots + table + corner * samples.stride, sum_each(rows));
+        }
+      }
+    }
+  }
+
+  // Adds the samples' gradients to their corners in `plane`, for the samples whose first corner
+  // lies in `positions`. Calls `spill(tap, pixel)` for any other that is inside the image.
+  template <class Spill>
+  static DEFORMKIT_NOINLINE void scatter(const StagedLayout& staged, Real* plane,
+                                         const TapSamples<Real> samples,
+                                         const Matrix<Real> grad_panel, const Range positions,
+                                         const Spill& spill) {
+    const Corners corners(staged, plane);
+    const auto owned = static_cast<std::uint64_t>(larger(positions.size(), 0));
+    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+      const auto scatter_one = [&](int64_t position, const Real* table, int64_t in_panel,
+                                   int64_t tap) {
+        if (static_cast<std::uint64_t>(position - positions.begin) >= owned) [[unlikely]] {
+          if (position != 0) spill(tap, pixel);
+          return;
+        }
+        const int64_t at = position * Width;
+        V weights[kCorners];
+        load_weights(table, samples.stride, weights);
+#pragma GCC unroll 4
+        for (int lane = 0; lane < Width; lane += kStep) {
+          const V gradient = load<kStep>(grad_panel.data + in_panel + lane);
+          DEFORMKIT_UNROLL
+          for (int corner = 0; corner < kCorners; ++corner) {
+            Real* target = corners.plane[corner] + at + lane;
+            store(target, load<kStep>(target) + weights[corner] * gradient);
+          }
+        }
+      };
+      for_each_tap(samples, pixel, grad_panel.row_stride, scatter_one);
+    }
+  }
+};
+
+// Calls `use` with the Sampler for this rank and width.
+template <class Real, class Use>
+DEFORMKIT_INLINE void with_sampler(int rank, int64_t width, Use&& use) {
+  with_rank(rank, [&](auto fixed_rank) {
+    with_width<kWidestBlock>(width, [&](auto fixed_width) {
+      use(Sampler<Real, decltype(fixed_rank)::value, decltype(fixed_width)::value>());
+    });
+  });
+}
+
+// Adds one block's share to the gradients of one tap's offsets (a row per axis) and its mask.
+template <class Real, int Rank>
+DEFORMKIT_NOINLINE void add_sample_gradients(const TapSamples<Real> tap, const Real* dots,
+                                             const Matrix<Real> grad_offset, Real* grad_mask) {
+  const int64_t padded = (tap.pixels + kPixelGranule - 1) & -kPixelGranule;
+  DEFORMKIT_VECTORISE
+  for (int64_t pixel = 0; pixel < padded; ++pixel) {
+    Real fraction[Rank];
+    Real corner_dots[1 << Rank];
+    DEFORMKIT_UNROLL
+    for (int axis = 0; axis < Rank; ++axis)
+      fraction[axis] = tap.fraction[axis * tap.stride + pixel];
+    DEFORMKIT_UNROLL
+    for (int corner = 0; corner < (1 << Rank); ++corner) {
+      corner_dots[corner] = dots[corner * tap.stride + pixel];
+    }
+    const auto gradient =
+        sample_gradient<Rank>(fraction, tap.presence[pixel], tap.mask[pixel], corner_dots);
+    DEFORMKIT_UNROLL
+    for (int axis = 0; axis < Rank; ++axis) {
+      grad_offset.data[axis * grad_offset.row_stride + pixel] += gradient.offset[axis];
+    }
+    grad_mask[pixel] += gradient.mask;
+  }
+}
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

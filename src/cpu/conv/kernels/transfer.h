@@ -1,0 +1,42 @@
+// Copies between the caller's tensors, of any strides and dtype, and the kernels' own buffers.
+#pragma once
+
+#include "cpu/conv/pixel_tensor.h"
+#include "cpu/simd/matrix_copy.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+// Which way values move between a caller's tensor and a buffer.
+enum class Transfer { kRead, kWrite };
+
+template <Transfer Way, class Real>
+void transfer(const StridedMatrix& tensor, Matrix<Real> buffer, Extent extent) {
+  with_elements<Real>(tensor.data, tensor.dtype, [&]<class Element>(Element* data) {
+    const Matrix<Element> typed{data, tensor.row_stride, tensor.column_stride};
+    if constexpr (Way == Transfer::kRead) {
+      copy_matrix(typed, buffer, extent);
+    } else {
+      copy_matrix(buffer, typed, extent);
+    }
+  });
+}
+
+// Channels `first`, `first + step` and so on.
+struct Channels {
+  int64_t first;
+  int64_t count;
+  int64_t step = 1;
+};
+
+// The buffer's rows are pixels, and its columns channels.
+template <Transfer Way, class Real>
+void transfer(const PixelTensor& tensor, Range pixels, Channels channels, Matrix<Real> buffer) {
+  while (pixels.size() > 0) {
+    const PixelTensor::Run run = tensor.run_at(pixels, channels.first, channels.step);
+    transfer<Way>(run.matrix, buffer, {run.pixels, channels.count});
+    buffer.data += run.pixels * buffer.row_stride;
+    pixels.begin += run.pixels;
+  }
+}
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

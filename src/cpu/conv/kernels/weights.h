@@ -1,0 +1,219 @@
+// The packed weights, and the way between them and the caller's tensor.
+//
+// A strip's weights are a depth x outputs matrix, packed in one of two layouts:
+// - by depth, with vectors along the outputs, for the dense forward pass and its grad_weight;
+// - by output, with vectors along the depth, for the samples' gradient and all lanewise products.
+#pragma once
+
+#include "cpu/conv/kernels.h"
+#include "cpu/conv/kernels/transfer.h"
+#include "cpu/simd/pairing.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+// A steps x lanes matrix, stored as *micropanels*: all steps of the first few lanes, then all steps
+// of the next few. A product then reads memory in order.
+template <class Real>
+struct Packed {
+  Real* data;
+  int64_t steps;
+  int64_t lanes;             // Whole vectors. The padding is zero.
+  int64_t micropanel_lanes;  // A power of two.
+
+  // How many lanes its micropanel has from `lane` on.
+  DEFORMKIT_INLINE int64_t lanes_from(int64_t lane) const {
+    return smaller((lane & -micropanel_lanes) + micropanel_lanes, lanes) - lane;
+  }
+  DEFORMKIT_INLINE Matrix<Real> from(int64_t step, int64_t lane) const {
+    const int64_t start = lane & -micropanel_lanes;
+    const int64_t width = lanes_from(start);
+    return {data + start * steps + step * width + (lane - start), width};
+  }
+};
+
+template <class Real>
+DEFORMKIT_INLINE Packed<Real> by_depth(const ConvPlan& plan, Real* weights, const Strip& strip) {
+  return {weights + plan.by_depth_offset(strip), strip.depth(),
+          round_up(plan.shape.group_outputs(), kLanes<Real>), plan.microtile_lanes};
+}
+
+template <class Real>
+DEFORMKIT_INLINE Packed<Real> by_output(const ConvPlan& plan, Real* weights, const Strip& strip) {
+  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
+  return {weights + plan.by_output_offset(strip), plan.shape.group_outputs(),
+          round_up(strip.depth(), kLanes<Real>), dense ? plan.microtile_lanes : kWidestBlock};
+}
+
+// One strip's weights for a few of its outputs: the unit in which weights are moved.
+template <class Real>
+class WeightTask {
+ public:
+  WeightTask(const ConvPlan& plan, int64_t index)
+      : plan_(plan), dense_(plan.channels.product_kind() == ProductKind::kDense) {
+    const int64_t size = plan.weight_task_outputs();
+    const int64_t strip_tasks = ceil_div(plan.shape.group_outputs(), size);
+    strip_ = plan.channels.strip(index / strip_tasks);
+    outputs_.begin = index % strip_tasks * size;
+    outputs_.end = smaller(outputs_.begin + size, plan.shape.group_outputs());
+  }
+
+  // Calls `visit(values, count)` on all of the task's memory in the forward pass's layout.
+  template <class Visit>
+  void for_each_forward_row(Real* weights, Visit visit) const {
+    if (!dense_)
+      return for_each_micropanel(weights, [&](Matrix<Real> micropanel) {
+        visit(micropanel.data, outputs_.size() * micropanel.row_stride);
+      });
+    const Matrix<Real> columns = by_depth(plan_, weights, strip_).from(0, outputs_.begin);
+    for (int64_t step = 0; step < strip_.depth(); ++step)
+      visit(columns.at(step, 0), padded_outputs());
+  }
+
+  void pack_forward(const WeightTensor& tensor, Real* weights) const {
+    if (!dense_) return pack_by_output(tensor, weights);
+    if (has_padding(outputs_.size())) clear_forward(weights);
+    transfer_by_depth<Transfer::kRead>(tensor, weights);
+    if (!plan_.bf16_dot) return;
+    const Matrix<Real> columns = by_depth(plan_, weights, strip_).from(0, outputs_.begin);
+    pair_rows(columns, columns, {strip_.depth(), padded_outputs()});
+  }
+
+  void clear_forward(Real* weights) const {
+    for_each_forward_row(weights, [](Real* values, int64_t count) {
+      for (int64_t i = 0; i < count; i += kLanes<Real>) store(values + i, Vec<Real>{});
+    });
+  }
+
+  void unpack_forward(const WeightTensor& tensor, Real* weights) const {
+    if (dense_) return transfer_by_depth<Transfer::kWrite>(tensor, weights);
+    transfer_by_output<Transfer::kWrite>(tensor, weights);
+  }
+
+  // Pairs of bfloat16 stay in the even outputs' rows, because the rows before are another task's.
+  void pack_by_output(const WeightTensor& tensor, Real* weights) const {
+    if (has_padding(strip_.depth())) {
+      for_each_micropanel(weights, [&](Matrix<Real> micropanel) {
+        clear(micropanel.data, outputs_.size() * micropanel.row_stride);
+      });
+    }
+    transfer_by_output<Transfer::kRead>(tensor, weights);
+    if (!plan_.bf16_dot) return;
+    for_each_micropanel(weights, [&](Matrix<Real> micropanel) {
+      pair_rows(micropanel, {micropanel.data, 2 * micropanel.row_stride},
+                {outputs_.size(), micropanel.row_stride});
+    });
+  }
+
+ private:
+  // Values of a block, in the tensor's order, that are transposed at once.
+  static constexpr int64_t kBatch = 128;
+  static constexpr int64_t kMostOutputs = kCacheLine / int64_t{sizeof(Real)};
+
+  int64_t padded_outputs() const { return round_up(outputs_.size(), kLanes<Real>); }
+
+  bool has_padding(int64_t lanes) const {
+    return lanes % kLanes<Real> != 0 || padded_width(strip_.lanes) != strip_.lanes;
+  }
+
+  template <class Visit>
+  void for_each_micropanel(Real* weights, Visit visit) const {
+    const Packed<Real> packed = by_output(plan_, weights, strip_);
+    for (int64_t lane = 0; lane < packed.lanes; lane += packed.micropanel_lanes) {
+      visit(packed.from(outputs_.begin, lane));
+    }
+  }
+
+  // The tensor's weights for a block at one tap. Rows are the task's outputs, and columns are the
+  // block's channels from `lane` on.
+  StridedMatrix block_at_tap(const WeightTensor& tensor, const ChannelBlock& block, int64_t tap,
+                             int64_t lane) const {
+    const ConvShape& shape = plan_.shape;
+    const int64_t group_stride = shape.group_outputs() * tensor.strides[0];
+    const int64_t lane_stride = dense_ ? tensor.strides[1] : group_stride;
+    int64_t offset = block.first_channel / shape.group_inputs() * group_stride +
+                     block.first_channel % shape.group_inputs() * tensor.strides[1] +
+                     outputs_.begin * tensor.strides[0] + lane * lane_stride;
+    for (int axis = shape.rank - 1; axis >= 0; --axis) {
+      offset += tap % shape.axes[axis].kernel * tensor.strides[axis + 2];
+      tap /= shape.axes[axis].kernel;
+    }
+    return {tensor.data + offset * element_size(tensor.dtype), tensor.dtype, tensor.strides[0],
+            lane_stride};
+  }
+
+  bool channels_and_taps_are_dense(const WeightTensor& tensor) const {
+    int64_t expected = 1;
+    for (int axis = plan_.shape.rank - 1; axis >= 0; --axis) {
+      const int64_t size = plan_.shape.axes[axis].kernel;
+      if (size > 1 && tensor.strides[axis + 2] != expected) return false;
+      expected *= size;
+    }
+    return plan_.shape.group_inputs() == 1 || tensor.strides[1] == expected;
+  }
+
+  template <Transfer Way>
+  void transfer_by_output(const WeightTensor& tensor, Real* weights) const {
+    const Packed<Real> packed = by_output(plan_, weights, strip_);
+    strip_.for_each_block([&](const ChannelBlock& block) {
+      for (int64_t tap = 0; tap < strip_.taps; ++tap) {
+        for (int64_t lane = 0; lane < block.channels; lane += packed.micropanel_lanes) {
+          transfer<Way>(block_at_tap(tensor, block, tap, lane),
+                        packed.from(outputs_.begin, block.depth + tap * block.width + lane),
+                        {outputs_.size(), smaller(block.channels - lane, packed.micropanel_lanes)});
+        }
+      }
+    });
+  }
+
+  template <Transfer Way>
+  void transfer_by_depth(const WeightTensor& tensor, Real* weights) const {
+    const Packed<Real> packed = by_depth(plan_, weights, strip_);
+    const bool in_batches = channels_and_taps_are_dense(tensor);
+    strip_.for_each_block([&](const ChannelBlock& block) {
+      const Matrix<Real> rows = packed.from(block.depth, outputs_.begin);
+      if (in_batches) return transfer_batches<Way>(block_at_tap(tensor, block, 0, 0), block, rows);
+      for (int64_t tap = 0; tap < strip_.taps; ++tap) {
+        transfer<Way>(block_at_tap(tensor, block, tap, 0).transposed(),
+                      Matrix<Real>{rows.at(tap * block.width, 0), rows.row_stride},
+                      {block.channels, outputs_.size()});
+      }
+    });
+  }
+
+  // In a contiguous tensor one tap's weights lie apart, but a block's weights for all taps are
+  // adjacent. So those are transposed with vectors, and the rows then dealt out to their taps.
+  template <Transfer Way>
+  void transfer_batches(StridedMatrix source, const ChannelBlock& block, Matrix<Real> rows) const {
+    alignas(kCacheLine) Real batch[kBatch][kMostOutputs];
+    if (outputs_.size() < padded_outputs()) clear(&batch[0][0], kBatch * kMostOutputs);
+    const int64_t total = block.channels * strip_.taps;
+    int64_t channel = 0;
+    int64_t tap = 0;
+    for (int64_t first = 0; first < total; first += kBatch) {
+      const Extent extent{smaller(kBatch, total - first), outputs_.size()};
+      const StridedMatrix part{source.data + first * element_size(source.dtype), source.dtype, 1,
+                               source.row_stride};
+      const Matrix<Real> buffer{&batch[0][0], kMostOutputs};
+      if (Way == Transfer::kRead) transfer<Way>(part, buffer, extent);
+      for (int64_t index = 0; index < extent.rows; ++index) {
+        Real* row = rows.at(tap * block.width + channel, 0);
+        for (int64_t lane = 0; lane < outputs_.size(); lane += kLanes<Real>) {
+          if (Way == Transfer::kRead) store(row + lane, load<kLanes<Real>>(batch[index] + lane));
+          if (Way == Transfer::kWrite) store(batch[index] + lane, load<kLanes<Real>>(row + lane));
+        }
+        if (++tap == strip_.taps) {
+          tap = 0;
+          ++channel;
+        }
+      }
+      if (Way == Transfer::kWrite) transfer<Way>(part, buffer, extent);
+    }
+  }
+
+  const ConvPlan& plan_;
+  bool dense_;
+  Strip strip_;
+  Range outputs_;
+};
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

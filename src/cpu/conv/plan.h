@@ -1,0 +1,219 @@
+// How a convolution runs on the CPU. A plan is a pure function of the shape and the machine.
+//
+// The forward pass takes these steps, and the kernels use these words:
+// 1. A *chunk*, which is one image or a few MiB of small ones, is *staged*: copied into
+//    channels-last planes with a border of zeros (see channel_layout.h and staged_layout.h).
+// 2. A *tile* is up to 96 consecutive output pixels. Its *sample table* holds the position and the
+//    corner weights of each pixel's sample at each tap.
+// 3. The samples are interpolated into a *panel*, a matrix with a row for each of the tile's
+//    pixels. Its columns are part of the *depth*: the (channel, tap) pairs that an output sums
+//    over.
+// 4. The panel times the weights is added to the tile's outputs. That product goes one *microtile*
+//    at a time, which is as many sums as the vector registers hold.
+//
+// A *worker* is a thread with its own scratch, and a *task* is the unit of work that it takes.
+#pragma once
+
+#include <string>
+
+#include "cpu/conv/channel_layout.h"
+#include "cpu/conv/staged_layout.h"
+#include "cpu/runtime/machine.h"
+
+namespace deformkit::cpu {
+
+// Loops over a tile's pixels run in whole vectors of any instruction set.
+inline constexpr int64_t kPixelGranule = 16;
+
+// What both passes share. Sizes count elements of the *compute type*, which is float64 for float64
+// tensors and float32 for all others. The kernels call that type `Real`.
+struct ConvPlan {
+  ConvShape shape;
+  Machine machine;
+  ChannelLayout channels;
+  StagedLayout staged;
+  int workers = 1;
+  int64_t real_bytes = 4;       // The size of the compute type.
+  int64_t lanes = 1;            // Elements in one vector.
+  int64_t microtile_lanes = 1;  // Elements in one row of a microtile.
+  bool bf16_dot = false;        // Whether the products multiply pairs of bfloat16.
+  // Whether the weights are too large to stay in L2 between tiles, and so are prefetched.
+  bool streams_weights = false;
+  // Whether every coordinate and staged position fits 32 bits, with room to add an offset.
+  bool narrow_index = false;
+
+  int64_t tile_pixels = 0;   // The most pixels in a tile. It is a multiple of kPixelGranule.
+  int64_t table_taps = 0;    // How many taps the sample table holds at once.
+  int64_t panel_depth = 0;   // The most columns in a panel. It is a multiple of kWidestBlock.
+  int64_t panel_stride = 0;  // The distance between a panel's rows.
+  // How many terms a product sums before it moves on, so that their vectors stay in L1.
+  int64_t resident_steps = 0;
+  // The distance between the pixels of a tile of outputs, or of their gradients.
+  int64_t tile_stride = 0;
+
+  // Byte offsets in the workspace.
+  struct {
+    int64_t scheduler, planes, weights, workers;
+  } regions = {};
+  // Byte offsets in one worker's share of `regions.workers`.
+  struct {
+    int64_t origins, table, positions, panel, tile;
+  } worker_regions = {};
+  int64_t worker_bytes = 0;
+  int64_t workspace_bytes = 0;
+
+  // Rows in a table of samples for each tap: offsets, mask, presence and corner weights.
+  DEFORMKIT_INLINE int64_t table_rows() const { return shape.rank + 2 + shape.corners(); }
+
+  // Where a strip's weights start, in either packed layout (see kernels/weights.h).
+  DEFORMKIT_INLINE int64_t by_depth_offset(const Strip& strip) const {
+    return strip.first_column * strip.taps * round_up(shape.group_outputs(), lanes);
+  }
+  DEFORMKIT_INLINE int64_t by_output_offset(const Strip& strip) const {
+    return (round_up(strip.first_column * strip.taps, lanes) + strip.index * lanes) *
+           shape.group_outputs();
+  }
+
+  // The offset groups that these strips touch.
+  Range offset_groups_of(Range strips) const;
+
+  // Elements in all the weights as the forward pass packs them, and as their gradient is summed.
+  int64_t forward_weight_elements() const;
+
+  // A weight task packs one strip's weights for this many outputs: a cache line's worth, unless a
+  // microtile is narrower.
+  DEFORMKIT_INLINE int64_t weight_task_outputs() const {
+    return smaller(kCacheLine / real_bytes, microtile_lanes);
+  }
+  int64_t weight_tasks() const;
+
+  // How many tasks share the copying of a chunk of this many images, to the planes or from them.
+  int64_t staging_tasks(int64_t images) const;
+};
+
+// A forward task computes one tile for one *part* of the channels, which is some consecutive strips
+// and some of each strip's outputs.
+struct ForwardPlan : ConvPlan {
+  int64_t part_strips = 1;
+  int64_t part_outputs = 1;  // Whole microtiles, or all outputs.
+  int64_t bias_region = 0;   // A byte offset in a worker's share of the workspace.
+  // With one output to a group, as in a depthwise layer, each sample is used once. It is then added
+  // to the tile as it is interpolated, and the pass has no panel.
+  bool sums_at_once = false;
+
+  int64_t strip_parts() const { return ceil_div(channels.strips(), part_strips); }
+  int64_t output_parts() const { return ceil_div(shape.group_outputs(), part_outputs); }
+  int64_t parts() const { return strip_parts() * output_parts(); }
+};
+
+struct ForwardTask {
+  Range pixels;  // Counted from the start of the chunk.
+  Range strips;
+  Range outputs;  // Counted within each strip's weight group.
+};
+
+// One chunk's tasks. Tiles vary fastest, so that a worker's consecutive tasks share weights and
+// image rows.
+class ForwardTasks {
+ public:
+  ForwardTasks(const ForwardPlan& plan, int64_t chunk_pixels);
+
+  int64_t tiles() const { return tiles_; }
+  int64_t count() const { return tiles_ * plan_.parts(); }
+  ForwardTask at(int64_t index) const;
+
+ private:
+  const ForwardPlan& plan_;
+  int64_t pixels_;
+  int64_t tiles_;
+};
+
+// The backward pass has no atomics, so every sum has one owner. The chunk's pixels are cut into
+// *bands* of consecutive ones, and the strips into parts. A task is one part of one band, and it
+// alone writes:
+// - its strips' planes of grad_input, within its band. A sample whose corners lie in another
+//   band is *spilled*: kept in a list, which that band's owner applies later;
+// - its band's partial sums of its strips' grad_weight and grad_bias;
+// - its pixels' offset and mask gradients. If parts share an offset group, each keeps a partial
+//   sum of them.
+//
+// The tasks advance in *rounds*. In one round each takes a bounded number of its pixels, and then
+// the lists are applied and the partial sums added. That bounds the memory of both.
+struct BackwardPlan : ConvPlan {
+  WantedGradients wanted;
+  int64_t part_strips = 1;
+  int64_t bands = 1;
+  int64_t round_pixels = 0;
+  bool spills = false;             // Whether a sample can leave its band.
+  bool shares_offsets = false;     // Whether two parts have channels of one offset group.
+  int64_t part_offset_groups = 0;  // The most offset groups that a part touches.
+  int64_t sum_stride = 0;          // Pixels in a row of offset and mask sums.
+  // The size of those sums, which each task has if `shares_offsets`, and otherwise each worker.
+  int64_t sum_bytes = 0;
+  int64_t spill_bytes = 0;           // The size of one task's spill list.
+  int64_t band_weight_elements = 0;  // The size of one band's partial sums of grad_weight.
+
+  struct {
+    int64_t planes, weights, bias, sums, spills;
+  } gradient_regions = {};
+  struct {
+    int64_t panel, dots, column_pairs, row_pairs;
+  } gradient_worker_regions = {};
+
+  DEFORMKIT_INLINE int64_t parts() const { return ceil_div(channels.strips(), part_strips); }
+  DEFORMKIT_INLINE Range strips_of(int64_t part) const {
+    return sized_part(channels.strips(), part_strips, part);
+  }
+  DEFORMKIT_INLINE int64_t tasks() const { return parts() * bands; }
+  DEFORMKIT_INLINE bool wants_coordinates() const { return wanted.offset || wanted.mask; }
+  DEFORMKIT_INLINE bool reads_input() const { return wants_coordinates() || wanted.weight; }
+  DEFORMKIT_INLINE bool reads_weight() const { return wants_coordinates() || wanted.input; }
+};
+
+// The head of a task's spill list, and of each sample in it. The sample's corner weights and its
+// gradient, `width` values, follow.
+struct SpillList {
+  int64_t bytes;
+  Range positions;  // All the spilled samples' corners lie in this range.
+};
+struct SpilledSample {
+  int64_t position;
+  int64_t column;
+  int64_t width;
+};
+
+// Both throw Error if the workspace would exceed kSizeLimit.
+ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine);
+BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
+                           const Machine& machine);
+
+std::string describe(const ForwardPlan& plan);
+std::string describe(const BackwardPlan& plan);
+
+// The steps that both planners take.
+namespace planning {
+
+// Cycles for one pixel of one strip. Rough, but good enough to rank plans.
+struct StripCost {
+  double sampling;
+  double multiply;
+};
+StripCost strip_cost(const ConvPlan& plan);
+
+// Makes the choices that do not depend on the tasks, with the largest strips. A pass does `work`
+// times the forward pass's work, and stages `plane_sets` copies of each image.
+ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int64_t plane_sets);
+
+// Sets the table, panel and tile sizes, for a tile of `tile_lanes` outputs.
+void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes,
+                 int64_t most_pixels = kSizeLimit);
+
+void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& worker,
+                    int64_t plane_positions, int64_t weight_elements);
+void reserve_workers(ConvPlan& plan, WorkspaceLayout& layout, const WorkspaceLayout& worker);
+void check_workspace_size(const ConvPlan& plan);
+
+std::string describe(const ConvPlan& plan, const std::string& tasks);
+
+}  // namespace planning
+}  // namespace deformkit::cpu

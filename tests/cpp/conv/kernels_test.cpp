@@ -1,0 +1,248 @@
+// The kernels against the fp64 reference, on every instruction set and under every kind of plan.
+#include <cfenv>
+#include <cmath>
+#include <set>
+
+#include "cpu_harness.h"
+
+namespace deformkit::testing {
+namespace {
+
+class ConvKernels : public ::testing::TestWithParam<cpu::Isa> {
+ protected:
+  // Every thread is put to work, however small the call.
+  static cpu::Machine machine(int threads) {
+    cpu::Machine machine = cpu::this_machine("test", {.threads = threads, .isa = GetParam()});
+    machine.cycles_per_worker = 1;
+    return machine;
+  }
+
+  static cpu::Machine random_machine(Random& random) {
+    cpu::Machine result = machine(pick(random, {1, 2, 3, 7, 64}));
+    result.l1_bytes = pick<int64_t>(random, {16, 48, 128}) * cpu::kKiB;
+    result.l2_bytes = pick<int64_t>(random, {32, 256, 2048}) * cpu::kKiB;
+    result.chunk_bytes = pick<int64_t>(random, {1, 64, 4096}) * cpu::kKiB;
+    result.round_bytes = pick<int64_t>(random, {1, 64, 768}) * cpu::kKiB;
+    // The narrower sets have a stand-in for the instruction.
+    result.bf16_dot = (result.bf16_dot || GetParam() != cpu::Isa::kAvx512) && random() % 4 != 0;
+    return result;
+  }
+
+  static std::string mismatch(const ConvProblem& problem, const cpu::Machine& on) {
+    ConvResults results(problem);
+    const Plans plans = make_plans(problem, results, on);
+    run_plans(plans, problem, results, on_real_threads);
+    return find_mismatch(problem, results, product_dtype(plans));
+  }
+
+  static std::optional<DType> product_dtype(const Plans& plans) {
+    return plans.forward.bf16_dot ? std::optional(DType::kBFloat16) : std::nullopt;
+  }
+};
+
+ConvCase same_size_3x3(int64_t channels, int64_t outputs, int64_t size) {
+  return {.in_channels = channels,
+          .out_channels = outputs,
+          .input_size = {size, size, 1},
+          .kernel = {3, 3, 1},
+          .options = {.padding_begin = {1, 1, 0}, .padding_end = {1, 1, 0}}};
+}
+
+void note_paths(const Plans& plans, std::set<std::string>& paths) {
+  const cpu::BackwardPlan& backward = plans.backward;
+  const int64_t pixels = backward.staged.images * backward.shape.output_pixels();
+  paths.insert(backward.channels.product_kind() == cpu::ProductKind::kDense ? "dense" : "lanewise");
+  if (plans.forward.output_parts() > 1) paths.insert("split outputs");
+  if (backward.staged.images < backward.shape.batch) paths.insert("chunks");
+  if (backward.spills) paths.insert("spills");
+  if (backward.shares_offsets) paths.insert("shared offsets");
+  if (backward.round_pixels * backward.bands < pixels) paths.insert("rounds");
+}
+
+TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
+  std::set<std::string> paths;
+  for (int seed = 0; seed < seed_count(240); ++seed) {
+    Random random(seed);
+    const ConvCase test_case = random_case(random, static_cast<DType>(seed % 4));
+    const ConvProblem problem = make_problem(test_case, random);
+    ConvResults results(problem, test_case.mixed ? &random : nullptr);
+    if (seed % 3 == 0) {
+      for (auto* gradient : {&results.grad_input, &results.grad_offset, &results.grad_weight,
+                             &results.grad_bias, &results.grad_mask}) {
+        if (random() % 2 == 0) gradient->reset();
+      }
+    }
+    Plans plans = make_plans(problem, results, random_machine(random));
+    if (seed % 5 == 0) plans.forward.narrow_index = plans.backward.narrow_index = false;
+    note_paths(plans, paths);
+    run_plans(plans, problem, results,
+              plans.forward.workers <= 3 ? on_real_threads : last_job_first);
+    ASSERT_EQ(find_mismatch(problem, results, product_dtype(plans)), "")
+        << "seed " << seed << ": " << describe(test_case) << "\n"
+        << describe(plans.forward) << "\n"
+        << describe(plans.backward);
+  }
+  EXPECT_EQ(paths, (std::set<std::string>{"dense", "lanewise", "split outputs", "chunks", "spills",
+                                          "shared offsets", "rounds"}));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {
+  Random random(1);
+  ConvCase test_case = same_size_3x3(5, 3, 24);
+  test_case.kernel = {19, 21, 1};
+  const ConvProblem problem = make_problem(test_case, random);
+  ConvResults results(problem);
+  ASSERT_LT(make_plans(problem, results, machine(2)).forward.table_taps, 19 * 21);
+  EXPECT_EQ(mismatch(problem, machine(2)), "");
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWithMoreOutputsThanOneTileHolds) {
+  Random random(2);
+  EXPECT_EQ(mismatch(make_problem(same_size_3x3(4, 1700, 5), random), machine(1)), "");
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWhenEverySampleOfRaggedGroupsLeavesItsBand) {
+  Random random(4);
+  constexpr int64_t kSize = 32;
+  ConvCase test_case = same_size_3x3(240, 30, kSize);
+  test_case.groups = 30;
+  ConvProblem problem = make_problem(test_case, random);
+  // The offsets turn the image upside down.
+  std::vector<double> offsets = problem.offset.values();
+  for (int64_t index = 0; index < std::ssize(offsets); ++index) {
+    const int64_t line = index / kSize % kSize;
+    const bool vertical = index / (kSize * kSize) % 2 == 0;
+    if (vertical) offsets[index] = static_cast<double>(kSize - 1 - 2 * line);
+  }
+  problem.offset.assign(offsets);
+  EXPECT_EQ(mismatch(problem, machine(4)), "");
+}
+
+TEST_P(ConvKernels, MatchTheReferenceOnDepthwiseLayersOfEveryBlockWidth) {
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    for (const int64_t groups : {125, 126, 131}) {
+      Random random(groups);
+      ConvCase test_case = same_size_3x3(groups, groups, 8);
+      test_case.kernel = {5, 3, 1};
+      test_case.groups = groups;
+      test_case.dtype = dtype;
+      test_case.offsets = Offsets::kRunaway;
+      EXPECT_EQ(mismatch(make_problem(test_case, random), machine(2)), "") << groups;
+    }
+  }
+}
+
+TEST_P(ConvKernels, RoundAsTheCallingThreadDoes) {
+  Random random(5);
+  const ConvProblem problem = make_problem(same_size_3x3(8, 8, 16), random);
+  const auto output = [&](int callers_mode, int workers_mode) {
+    ConvResults results(problem);
+    const Plans plans = make_plans(problem, results, machine(2));
+    std::fesetround(callers_mode);
+    run_plans(plans, problem, results, [&](int jobs, const std::function<void(int)>& job) {
+      on_real_threads(jobs, [&](int index) {
+        std::fesetround(workers_mode);
+        job(index);
+        EXPECT_EQ(std::fegetround(), workers_mode);
+      });
+    });
+    std::fesetround(FE_TONEAREST);
+    return results.output.values();
+  };
+  EXPECT_EQ(output(FE_TONEAREST, FE_UPWARD), output(FE_TONEAREST, FE_TONEAREST));
+  EXPECT_NE(output(FE_UPWARD, FE_TONEAREST), output(FE_TONEAREST, FE_TONEAREST));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWhenCoordinatesPass32Bits) {
+  Random random(3);
+  ConvCase test_case = same_size_3x3(4, 4, 6);
+  const int64_t far = int64_t{1} << 33;
+  test_case.options = {
+      .stride = {far, 1, 1}, .padding_begin = {far, 1, 0}, .padding_end = {far, 1, 0}};
+  ConvProblem problem = make_problem(test_case, random);
+  // The first line of outputs starts far above the image, and is pulled into it.
+  std::vector<double> offsets = problem.offset.values();
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    if (index % 36 < 6) offsets[index] = static_cast<double>(far);
+  }
+  problem.offset.assign(offsets);
+  EXPECT_EQ(mismatch(problem, machine(2)), "");
+}
+
+TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
+  Random random(4);
+  ConvCase test_case = same_size_3x3(40, 24, 30);
+  test_case.offsets = Offsets::kFar;
+  ConvProblem problem = make_problem(test_case, random);
+  // Half of the taps all aim at one pixel, so that their updates of grad_input collide.
+  std::vector<double> offsets = problem.offset.values();
+  for (std::size_t index = 0; index < offsets.size() / 2; ++index) {
+    const std::size_t at = index / 900 % 2 == 0 ? index % 900 / 30 : index % 30;
+    offsets[index] = 14.5 - static_cast<double>(at);
+  }
+  problem.offset.assign(offsets);
+  for (const int threads : {2, 7, 64}) {
+    ConvResults first(problem);
+    ConvResults second(problem);
+    const Plans plans = make_plans(problem, first, machine(threads));
+    run_plans(plans, problem, first, on_real_threads);
+    run_plans(plans, problem, second, last_job_first);
+    EXPECT_EQ(find_mismatch(problem, first), "") << threads;
+    EXPECT_TRUE(first.output.memory() == second.output.memory()) << threads;
+    for (const auto gradient :
+         {&ConvResults::grad_input, &ConvResults::grad_offset, &ConvResults::grad_weight,
+          &ConvResults::grad_bias, &ConvResults::grad_mask}) {
+      EXPECT_TRUE((first.*gradient)->memory() == (second.*gradient)->memory()) << threads;
+    }
+  }
+}
+
+// A 1x1 convolution of one channel is a product, which is exact in float32.
+TEST_P(ConvKernels, ReadAndRoundEvery16BitValueExactly) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    constexpr int64_t kValues = 1 << 16;
+    Random random(5);
+    ConvProblem problem = make_problem({.batch = kValues,
+                                        .options = {.spatial_rank = 1},
+                                        .has_bias = false,
+                                        .has_mask = false,
+                                        .dtype = dtype},
+                                       random);
+    auto* bits = static_cast<std::uint16_t*>(problem.input.view().data);
+    for (int64_t index = 0; index < kValues; ++index)
+      bits[index] = static_cast<std::uint16_t>(index);
+    problem.offset.assign(std::vector<double>(kValues, 0));
+    const std::vector<double> inputs = problem.input.values();
+    cpu::Machine without_dot = machine(1);
+    without_dot.bf16_dot = false;  // The instruction reads subnormal values as zero.
+    for (const double factor : {1.0, 1.5, 0.375}) {
+      problem.weight.assign({factor});
+      ConvResults results(problem);
+      run_plans(make_plans(problem, results, without_dot), problem, results, nullptr);
+      const std::vector<double> outputs = results.output.values();
+      for (int64_t index = 0; index < kValues; ++index) {
+        const double expected = round_to(dtype, inputs[index] * factor);
+        ASSERT_TRUE(std::isnan(expected) ? std::isnan(outputs[index]) : outputs[index] == expected)
+            << inputs[index] << " * " << factor << " gave " << outputs[index];
+      }
+    }
+  }
+}
+
+TEST(Reference, NoticesOneWrongValue) {
+  Random random(6);
+  const ConvProblem problem = make_problem(same_size_3x3(8, 8, 6), random);
+  ConvResults results(problem);
+  run_plans(make_plans(problem, results, {}), problem, results, nullptr);
+  ASSERT_EQ(find_mismatch(problem, results), "");
+  std::vector<double> values = results.grad_offset->values();
+  values[300] += 1e-3;
+  results.grad_offset->assign(values);
+  EXPECT_TRUE(find_mismatch(problem, results).starts_with("grad_offset[300]"));
+}
+
+INSTANTIATE_TEST_SUITE_P(EverySet, ConvKernels, ::testing::ValuesIn(available_isas()),
+                         isa_test_name);
+
+}  // namespace
+}  // namespace deformkit::testing
