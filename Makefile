@@ -110,47 +110,44 @@ test-mmcv: $(call packages,build) $(MMCV_ENV)/.created ## Compare with mmcv 2.2.
 	  test_compat_conv.py test_compat_family.py patches/test_patch_mmcv.py \
 	  patches/test_patch_torchvision.py) $(ARGS)
 
-# $(call configure,FOLDER) starts a command that sets up the C++ library and its tests alone.
-configure = cmake -B build/$(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-  -DDEFORMKIT_BUILD_TESTS=ON -DDEFORMKIT_CUDA=OFF -DDEFORMKIT_WERROR=$(WERROR)
-INSTRUMENTED := -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
+# $(call configure,PRESET) sets up build/PRESET, as CMakePresets.json describes it.
+configure = cmake --preset $(1) --log-level=WARNING -DDEFORMKIT_WERROR=$(WERROR)
 # $(call test_cpu_library,FOLDER) leaves out the CUDA emulator, which is slow to compile.
 test_cpu_library = cmake --build build/$(1) --target tests/cpp/all && \
   $(CTEST) --test-dir build/$(1)/tests/cpp
 
 .PHONY: test-sanitize
 test-sanitize: $(call packages,cmake) ## Run the C++ tests under ASan and UBSan
-	$(call configure,sanitize) -S . $(INSTRUMENTED) -DDEFORMKIT_SANITIZE=address,undefined
+	$(call configure,sanitize)
 	cmake --build build/sanitize
 	$(CTEST) --test-dir build/sanitize
 
 .PHONY: test-tsan
 test-tsan: $(call packages,cmake) ## Run the CPU library's tests under ThreadSanitizer
-	$(call configure,tsan) -S . $(INSTRUMENTED) -DDEFORMKIT_SANITIZE=thread
+	$(call configure,tsan)
 	$(call test_cpu_library,tsan)
 
 .PHONY: test-clang
 test-clang: $(call packages,cmake) ## Run them built by clang, as another project's subdirectory
-	$(call configure,clang) -S tests/packaging/parent -DCMAKE_CXX_COMPILER=clang++
+	$(call configure,clang) -S tests/packaging/parent
 	cmake --build build/clang --target deformkit/tests/cpp/all find_shift
 	$(CTEST) --test-dir build/clang/deformkit/tests/cpp
 	build/clang/example/find_shift
 
 .PHONY: test-wide
 test-wide: $(call packages,cmake) ## Run them with AVX-512's vector widths, built from AVX2
-	$(call configure,wide) -S . -DDEFORMKIT_SIMULATE_AVX512=ON
+	$(call configure,wide)
 	export DEFORMKIT_CPU_ISA=avx512 GTEST_FILTER='*/avx512*' && $(call test_cpu_library,wide)
 
-ARM_TOOLCHAIN := --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
 build/arm-gtest/installed: | $(call packages,cmake)
-	cmake -S /usr/src/googletest -B $(@D) --log-level=WARNING $(ARM_TOOLCHAIN) -DBUILD_GMOCK=OFF \
-	  -Wno-deprecated
+	cmake -S /usr/src/googletest -B $(@D) --log-level=WARNING -DBUILD_GMOCK=OFF -Wno-deprecated \
+	  --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
 	cmake --build $(@D)
 	cmake --install $(@D) --prefix $@ >/dev/null
 
 .PHONY: test-arm
 test-arm: build/arm-gtest/installed ## Run them on an emulated 64-bit Arm CPU, with NEON
-	$(call configure,arm) -S . $(ARM_TOOLCHAIN) -DGTest_ROOT=$(abspath $<)
+	$(call configure,arm)
 	export DEFORMKIT_CPU_ISA=neon && $(call test_cpu_library,arm)
 
 # $(call test_on_x86,QEMU_CPU,SET,FLAGS) checks that the CPU gets that set's kernels, and tests them.
@@ -163,17 +160,16 @@ test-old-cpus: install-for-tests ## Run them on emulated x86 CPUs without AVX-51
 	$(call test_on_x86,Haswell,avx2,--gtest_filter='-*/portable')
 	$(call test_on_x86,qemu64,portable)
 
-# $(call check_cuda_build,FOLDER,TORCH_CUDA_ARCH_LIST,CMAKE_OPTION...)
+# $(call check_cuda_build,PRESET)
 define check_cuda_build
-cmake -S . -B $(1) --log-level=WARNING -DDEFORMKIT_CUDA=ON -DDEFORMKIT_WERROR=ON \
-  -DTORCH_CUDA_ARCH_LIST="$(2)" $(3)
-cmake --build $(1) --target deformkit_cuda_kernels
-$(BIN)/python tools/check_ptxas.py $(1)
+cmake --preset $(1) --log-level=WARNING
+cmake --build build/$(1) --target deformkit_cuda_kernels
+$(BIN)/python tools/check_ptxas.py build/$(1)
 endef
 
 .PHONY: test-cuda-archs
 test-cuda-archs: $(call packages,cmake) ## Build the CUDA kernels for every GPU that nvcc knows
-	$(call check_cuda_build,build/cuda-archs,All)
+	$(call check_cuda_build,cuda-archs)
 
 CUDA12 := $(abspath build/cuda12-toolkit)
 $(CUDA12)/bin/nvcc:
@@ -182,7 +178,7 @@ $(CUDA12)/bin/nvcc:
 
 .PHONY: test-cuda-old
 test-cuda-old: $(call packages,cmake) $(CUDA12)/bin/nvcc ## Build them for old GPUs (needs micromamba)
-	$(call check_cuda_build,build/cuda-old,5.2 6.1 7.0+PTX,-DCMAKE_CUDA_COMPILER=$(CUDA12)/bin/nvcc)
+	$(call check_cuda_build,cuda-old)
 
 .PHONY: lint
 lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
@@ -197,9 +193,7 @@ lint-python: $(call packages,lint)
 lint-cpp: $(call packages,build)
 	@echo "clang-format --dry-run"
 	@clang-format --dry-run --Werror $(CPP_SOURCES)
-	cmake -S . -B build/lint --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -DDEFORMKIT_BUILD_TESTS=ON -DDEFORMKIT_BUILD_TORCH=ON -DDEFORMKIT_CUDA=$(CUDA) \
-	  -DPython_EXECUTABLE=$(BIN)/python
+	cmake --preset lint --log-level=WARNING -DDEFORMKIT_CUDA=$(CUDA) -DPython_EXECUTABLE=$(BIN)/python
 	$(BIN)/python tools/clang_tidy.py build/lint $(ARGS)
 
 .PHONY: format
@@ -216,9 +210,7 @@ check-all: test-cuda-archs test-cuda-old
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz
 fuzz: $(call packages,cmake) ## Run libFuzzer on the C++ API under ASan and UBSan, for 20 minutes
-	$(call configure,fuzz) -S . $(INSTRUMENTED) -DCMAKE_CXX_COMPILER=clang++ \
-	  -DDEFORMKIT_SANITIZE=address,undefined,fuzzer-no-link \
-	  -DCMAKE_CXX_FLAGS=-fno-sanitize-coverage=trace-cmp,stack-depth
+	$(call configure,fuzz)
 	cmake --build build/fuzz --target deformkit_fuzzer
 	$(BIN)/python tools/fuzz.py build/fuzz/tests/cpp/fuzz/deformkit_fuzzer $(FUZZ_SECONDS) $(ARGS)
 
