@@ -3,21 +3,32 @@
 import contextlib
 import importlib.util
 import json
+import os
 import runpy
 import sys
+import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
-from bench_fakes import SCRATCH_MIB, Doubling
-from deformkit._cli.bench import cli, report, variants
-from deformkit._cli.bench.case import FORWARD, OURS, PASSES, TRAINING, Settings, is_installed
+from bench_fakes import SCRATCH_MIB, Doubling, triples_unless_in_float64
+from deformkit._cli.bench import cli, report, runner, variants
+from deformkit._cli.bench.case import (
+    FORWARD,
+    OURS,
+    PASSES,
+    TRAINING,
+    Contestant,
+    Settings,
+    is_installed,
+)
 from deformkit._cli.bench.catalogue import CASES
 from deformkit._cli.bench.conv import ConvCase
 from deformkit._cli.bench.measure import Bench, Effort, Variant
 from deformkit._cli.bench.results import MIB
-from deformkit._cli.bench.runner import Job, make_step
+from deformkit._cli.bench.runner import Job, Runner, make_step
 from deformkit._cli.main import main
 from support import ROOT
 
@@ -48,8 +59,90 @@ def test_a_time_is_that_of_one_call():
 def test_wrong_results_are_named():
     result = measure_fakes("wrong", "nan")
     assert result.find(FORWARD, "wrong").disagreement is None
-    assert "input gradient differs from ours by 0.5" in result.find(TRAINING, "wrong").disagreement
+    wrong = result.find(TRAINING, "wrong").disagreement
+    assert wrong == "its input gradient differs from the float64 reference by 0.5"
     assert "output differs" in result.find(FORWARD, "nan").disagreement
+
+
+def test_the_reference_blames_torchvision_for_its_float16_coordinates(monkeypatch):
+    pytest.importorskip("torchvision")
+    monkeypatch.setattr(Contestant, "is_peer", False)  # It saves starting a process.
+    layer, settings = ConvCase("wide", "wide", 1, 4, 4, (3, 320)), Settings(dtype="bfloat16")
+    result = measure(layer, Variant("", layer, settings, (OURS, "torchvision")))
+    assert "offset gradient differs" in result.find(TRAINING, "torchvision").disagreement
+    assert not any(m.is_our_fault for m in result.measurements)
+
+
+@pytest.mark.parametrize("name", ["r50-c3", "conv3d", "intern-7", "decoder"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_reference_is_given_what_we_are(name, dtype):
+    (case,) = (case.miniature() for case in CASES if case.name == name)
+    job, local = Job(case, OURS, Settings(dtype=dtype), TRAINING), Runner()
+    ours, exact = local.start(job).excerpts, local.reference(job)
+    assert torch.equal(ours.pop("incoming gradient"), exact["incoming gradient"])
+    for tensor, values in ours.items():
+        error = (values - exact[tensor]).norm() / exact[tensor].norm()
+        assert error < 2 * torch.finfo(getattr(torch, dtype)).eps, tensor
+    assert not torch.equal(ours["output"], exact["output"])
+
+
+def test_tensors_are_drawn_once_for_both_passes_and_all_contestants(monkeypatch):
+    draw = mock.create_autospec(Doubling.draw, side_effect=Doubling.draw)
+    monkeypatch.setattr(Doubling, "draw", draw)
+    measure_fakes("sleepy")
+    assert draw.call_count == 1
+
+
+@pytest.fixture
+def mock_gpu(monkeypatch):
+    """Stands in for what the runner asks of torch.cuda, with the real signatures."""
+    names = ("CUDAGraph", "Stream", "graph", "stream", "synchronize")
+    mocks = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
+    for name, stand_in in mocks.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(runner, "_capture_stream", runner._capture_stream.__wrapped__)
+    monkeypatch.setattr(Doubling, "tensors", lambda case, settings: case.draw(settings, None))
+    monkeypatch.setattr(torch.backends, "cudnn", mock.create_autospec(torch.backends.cudnn.m))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", mock.Mock())
+    return mocks
+
+
+def test_a_gpus_jobs_keep_their_own_switches_turn_after_turn(mock_gpu, monkeypatch):
+    def notes_switches(case, tensors, settings):
+        def call():
+            switches = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+            seen.add((settings.route, os.environ["DEFORMKIT_CUDA_ROUTE"], *switches))
+            return tensors["input"]
+
+        return call
+
+    seen, local, case = set(), Runner(), replace(DOUBLING, ours=notes_switches)
+    monkeypatch.setenv("DEFORMKIT_CUDA_ROUTE", "direct")
+    settings = [Settings("cuda", route="fused", tf32=True), Settings("cuda")]
+    for method in (local.start, local.take_turn):
+        for each in settings:
+            method(Job(case, OURS, each, FORWARD))
+    assert seen == {("fused", "fused", True, True), ("", "direct", False, False)}
+
+
+def test_a_gpus_turn_makes_few_calls_if_they_are_slow(mock_gpu, monkeypatch):
+    sleep = mock.Mock(wraps=time.sleep)
+    monkeypatch.setattr(time, "sleep", sleep)
+    job, local = Job(DOUBLING, "sleepy", Settings("cuda"), FORWARD), Runner()
+    local.start(job)
+    sleep.reset_mock()
+    assert local.take_turn(job) >= 0.004
+    assert sleep.call_count == 2
+
+
+def test_a_graph_is_captured_once_and_then_replayed(mock_gpu):
+    call = mock.Mock(side_effect=lambda: torch.ones(3))
+    case = replace(DOUBLING, ours=lambda *_: call)
+    job, local = Job(case, OURS, Settings("cuda", graph=True), FORWARD), Runner()
+    assert local.start(job).excerpts["output"].eq(1).all()
+    local.take_turn(job)
+    assert (call.call_count, mock_gpu["graph"].call_count) == (2, 1)
+    assert mock_gpu["CUDAGraph"].return_value.replay.call_count >= 4
 
 
 def test_a_failing_peer_does_not_end_the_run():
@@ -144,10 +237,23 @@ def test_command_times_a_layer_given_by_flags(shape, capsys):
     assert run["targets"] == []
 
 
-def test_command_fails_if_results_disagree(monkeypatch, capsys):
-    monkeypatch.setattr(cli, "_cases", lambda arguments: [DOUBLING])
-    assert main(["bench", "--quick"]) == 1
-    assert "wrong: its input gradient differs" in capsys.readouterr().out
+@pytest.mark.parametrize("we_are_wrong", [False, True])
+def test_command_fails_only_if_our_own_results_are_wrong(we_are_wrong, monkeypatch, capsys):
+    case = replace(DOUBLING, ours=triples_unless_in_float64) if we_are_wrong else DOUBLING
+    monkeypatch.setattr(cli, "_cases", lambda arguments: [case])
+    assert main(["bench", "--quick"]) == we_are_wrong
+    printed = capsys.readouterr().out
+    assert "wrong: its input gradient differs" in printed and "sleepy: its" not in printed
+    assert ("deformkit: its output differs" in printed) == we_are_wrong
+
+
+def test_a_run_that_stops_leaves_what_it_had_measured(tmp_path, monkeypatch, capsys):
+    broken = replace(DOUBLING, ours=mock.Mock(side_effect=RuntimeError("no memory")))
+    monkeypatch.setattr(cli, "_cases", lambda arguments: [DOUBLING, broken])
+    with pytest.raises(SystemExit, match="stopped: no memory"):
+        main(["bench", "--quick", "--json", str(tmp_path / "run.json")])
+    assert len(json.loads((tmp_path / "run.json").read_text())["cases"]) == 1
+    assert "ms, sleepy " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -162,6 +268,7 @@ def test_command_fails_if_results_disagree(monkeypatch, capsys):
         ("--device tpu", "must be cpu, cuda or cuda:N"),
         ("--device cuda:99", "PyTorch sees"),
         ("--targets --dtype float16", "--targets fixes the settings"),
+        ("--tf32", "--tf32 needs float32 on a GPU, got float32 on cpu"),
         ("--json tiny", "put NAME before it"),
         ("--json no/such/folder.json", "a folder that exists"),
     ],

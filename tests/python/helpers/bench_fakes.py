@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +23,10 @@ def sleeps(case, tensors, settings):
 
 def has_wrong_gradient(case, tensors, settings):
     return lambda: tensors["input"] + tensors["input"].detach()
+
+
+def triples_unless_in_float64(case, tensors, settings):
+    return lambda: (2 if tensors["input"].dtype == torch.float64 else 3) * tensors["input"]
 
 
 def gives_nan(case, tensors, settings):
@@ -47,12 +52,14 @@ def dies_forward_and_raises_backward(case, tensors, settings):
 
 @dataclass(frozen=True)
 class Doubling(Case):
+    ours: Callable = doubles
+
     def describe(self):
         return "doubling"
 
     def contestants(self):
         return [
-            Contestant(OURS, doubles),
+            Contestant(OURS, self.ours),
             Contestant("sleepy", sleeps),
             Contestant("wrong", has_wrong_gradient),
             Contestant("nan", gives_nan),
@@ -61,7 +68,7 @@ class Doubling(Case):
             Contestant("absent", doubles, modules=("a_module_that_nobody_has",)),
         ]
 
-    def tensors(self, settings):
+    def draw(self, settings, seeded):
         return {"input": torch.linspace(1, 2, 256 * self.batch).view(self.batch, 256)}
 
     def miniature(self):

@@ -27,6 +27,12 @@ class Settings:
     threads: int = 2
     channels_last: bool = False
     avx2_only: bool = False
+    # The rest are for a GPU. TF32 is on for every contestant, or for none.
+    tf32: bool = False
+    # A route that our convolution must take wherever it can. If empty, the planner chooses.
+    route: str = ""
+    # Replays a CUDA graph of the pass, which leaves out the host's time.
+    graph: bool = False
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -86,8 +92,13 @@ class Case(ABC):
         """Ours (named `OURS`), then the yardstick, then any peers."""
 
     @abstractmethod
+    def draw(self, settings: Settings, seeded: torch.Generator) -> Tensors:
+        """The arguments, on the default device. Each floating-point one gets a gradient."""
+
     def tensors(self, settings: Settings) -> Tensors:
-        """The arguments, the same in every process. Each floating-point one gets a gradient."""
+        """The same in every process. A GPU draws its own, which is far quicker than a copy."""
+        with torch.device(settings.device):
+            return self.draw(settings, torch.Generator(settings.device).manual_seed(0))
 
     @abstractmethod
     def miniature(self) -> "Case":

@@ -1,7 +1,7 @@
 """Time the operators beside a dense convolution and every installed peer.
 
 The peers are torchvision, ONNX Runtime, OpenVINO and mmcv. Contestants take short turns, and a
-time is the median turn's. The exit status is 1 if results disagree or deformkit itself fails.
+time is the median turn's. The exit status is 1 if deformkit fails or gives wrong results.
 
 examples:
   python -m deformkit bench                  the layers of published networks
@@ -16,8 +16,10 @@ import re
 import sys
 import textwrap
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,7 +28,7 @@ from deformkit._cli.bench.case import Case, Settings
 from deformkit._cli.bench.catalogue import CASES, DEFAULT_GROUPS, GROUP_TITLES
 from deformkit._cli.bench.conv import ConvCase
 from deformkit._cli.bench.measure import Bench, Effort
-from deformkit._cli.bench.results import CaseResult
+from deformkit._cli.bench.results import CaseResult, Verdict
 from deformkit._runtime.library import FallbackWarning, load_failure
 from deformkit._tools.table import as_text
 
@@ -89,6 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("settings").add_argument
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
     add("--dtype", default="float32", choices=("float32", "float64", "float16", "bfloat16"))
+    add("--tf32", action="store_true", help="on a GPU, let float32 products use TF32")
     add("--threads", type=_count, metavar="N", help="default: PyTorch's, or 2 with --targets")
     add("--channels-last", action="store_true", help="give every tensor that memory format")
     add("--batch", type=_count, metavar="N", help="in place of each layer's own")
@@ -108,9 +111,15 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         gpus = torch.cuda.device_count()
         if int(arguments.device.partition(":")[2] or 0) >= gpus:
             raise _Refusal(f"--device is {arguments.device}, but PyTorch sees {gpus} GPUs")
+    if arguments.tf32 and (arguments.device == "cpu" or arguments.dtype != "float32"):
+        raise _Refusal(
+            f"--tf32 needs float32 on a GPU, got {arguments.dtype} on {arguments.device}"
+        )
     usual_threads = Settings.threads if arguments.targets else torch.get_num_threads()
     threads = arguments.threads or usual_threads
-    settings = Settings(arguments.device, arguments.dtype, threads, arguments.channels_last)
+    settings = Settings(
+        arguments.device, arguments.dtype, threads, arguments.channels_last, tf32=arguments.tf32
+    )
     if arguments.targets and (settings != Settings() or arguments.batch or arguments.input):
         raise _Refusal("--targets fixes the settings and the layers: leave out the flags for those")
     return settings
@@ -164,7 +173,7 @@ def _json_file(arguments: argparse.Namespace) -> Path | None:
 
 
 class _Progress:
-    """One line that updates itself on a terminal, and a line for each case in a log."""
+    """One line that updates itself on a terminal, and each case's name and times in a log."""
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -176,6 +185,10 @@ class _Progress:
         if not sys.stderr.isatty():
             print(self._case, file=sys.stderr, flush=True)
 
+    def end(self, result: CaseResult) -> None:
+        if not sys.stderr.isatty():
+            print(f"  {report.one_line(result)}", file=sys.stderr, flush=True)
+
     def __call__(self, activity: str) -> None:
         if sys.stderr.isatty():
             line = activity and f"{self._case}: {activity}"
@@ -184,10 +197,9 @@ class _Progress:
 
 def _measure(
     cases: list[Case], settings: Settings, arguments: argparse.Namespace
-) -> list[CaseResult]:
+) -> Iterator[CaseResult]:
     quick = arguments.quick
     progress = _Progress(len(cases))
-    results = []
     with contextlib.closing(Bench(settings, _QUICK if quick else _FULL, progress)) as bench:
         for index, case in enumerate(cases):
             progress.begin(index, case.name)
@@ -195,9 +207,24 @@ def _measure(
                 runs = variants.for_targets(case, settings, quick=quick)
             else:
                 runs = [variants.plain(case, settings, peers=not quick, weighed=not quick)]
-            results.append(bench.measure(case, runs))
+            result = bench.measure(case, runs)
+            progress.end(result)
+            yield result
     progress("")
-    return results
+
+
+def _document(
+    results: list[CaseResult], settings: Settings, verdicts: list[Verdict]
+) -> dict[str, Any]:
+    peers = dict.fromkeys(m.contestant for r in results for m in r.measurements if m.role == "peer")
+    return {
+        "device": machine.describe_device(settings),
+        "versions": machine.versions(["deformkit", "torch", *peers]),
+        "settings": asdict(settings),
+        "cases": [asdict(result) for result in results],
+        "targets": [asdict(verdict) for verdict in verdicts],
+        "notes": list(report.notes(results)),
+    }
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -207,36 +234,23 @@ def run(arguments: argparse.Namespace) -> int:
         return arguments.refuse(str(refusal))
     if failure := load_failure("cpu"):
         sys.exit(f"There are no kernels to time, because {failure}.")
+    has_targets = settings == Settings() and not arguments.batch
+    results = []
     try:
-        results = _measure(cases, settings, arguments)
+        for result in _measure(cases, settings, arguments):
+            results.append(result)
+            verdicts = list(targets.judge(results)) if has_targets else []
+            document = _document(results, settings, verdicts)
+            if json_file:  # After each case, so that a run that is cut off leaves its results.
+                json_file.write_text(json.dumps(document, indent=1) + "\n")
     except (FallbackWarning, RuntimeError, MemoryError) as error:
         sys.exit(f"\nThe benchmark stopped: {error}")
 
-    measurements = [m for result in results for m in result.measurements]
-    peers = list(dict.fromkeys(m.contestant for m in measurements if m.role == "peer"))
-    device, versions = (
-        machine.describe_device(settings),
-        machine.versions(["deformkit", "torch", *peers]),
-    )
-    verdicts = (
-        list(targets.judge(results)) if settings == Settings() and not arguments.batch else []
-    )
-    notes = list(report.notes(results))
-    document = {
-        "device": device,
-        "versions": versions,
-        "settings": asdict(settings),
-        "cases": [asdict(result) for result in results],
-        "targets": [asdict(verdict) for verdict in verdicts],
-        "notes": notes,
-    }
-    if json_file:
-        json_file.write_text(json.dumps(document, indent=1) + "\n")
     if arguments.json == "-":
         print(json.dumps(document, indent=1))
     else:
-        print(report.heading(device, settings, versions))
+        print(report.heading(document["device"], settings, document["versions"]))
         for table in report.tables(results, verdicts):
             print("\n" + as_text(table))
-        print("", *notes, sep="\n")
-    return int(any(m.disagreement or (m.failure and m.role == "ours") for m in measurements))
+        print("", *document["notes"], sep="\n")
+    return int(any(m.is_our_fault for result in results for m in result.measurements))

@@ -52,8 +52,7 @@ class ConvCase(Case):
         ours_and_dense = (Contestant(OURS, _ours), Contestant(DENSE, _dense, same_results=False))
         return ours_and_dense + (PEERS if self.rank == 2 else ())
 
-    def tensors(self, settings: Settings) -> Tensors:
-        seeded = torch.Generator().manual_seed(0)
+    def draw(self, settings: Settings, seeded: torch.Generator) -> Tensors:
         taps = self.offset_groups * self.kernel**self.rank
         filter_size = (self.in_channels // self.groups, *[self.kernel] * self.rank)
         weight = torch.randn(self.out_channels, *filter_size, generator=seeded)
@@ -70,7 +69,7 @@ class ConvCase(Case):
         }
         layouts = _CHANNELS_LAST if settings.channels_last else {}
         return {
-            name: tensor.to(settings.device, settings.torch_dtype).contiguous(
+            name: tensor.to(settings.torch_dtype).contiguous(
                 memory_format=layouts.get(tensor.dim(), torch.contiguous_format)
             )
             for name, tensor in tensors.items()

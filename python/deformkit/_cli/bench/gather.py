@@ -19,11 +19,11 @@ def _off_the_pixels(noise: Tensor) -> Tensor:
     return noise.mul_(32).floor_().add_(0.5).div_(32)
 
 
-def _on_device(tensors: Tensors, settings: Settings) -> Tensors:
+def _in_dtypes(tensors: Tensors, settings: Settings) -> Tensors:
     """As under autocast, only the sampled tensor, which is the first, has a 16-bit dtype."""
     real = torch.promote_types(settings.torch_dtype, torch.float32)
     pairs = zip(tensors.items(), (settings.torch_dtype, real, real), strict=True)
-    return {name: tensor.to(settings.device, dtype) for (name, tensor), dtype in pairs}
+    return {name: tensor.to(dtype) for (name, tensor), dtype in pairs}
 
 
 def _pixel_centres(height: int, width: int) -> Tensor:
@@ -53,9 +53,7 @@ class AggregateCase(Case):
     def contestants(self) -> Sequence[Contestant]:
         return Contestant(OURS, _aggregate), Contestant(GRID_SAMPLE, _aggregate_by_grid_sample)
 
-    def tensors(self, settings: Settings) -> Tensors:
-        seeded = torch.Generator().manual_seed(0)
-
+    def draw(self, settings: Settings, seeded: torch.Generator) -> Tensors:
         def noise(per_group: int) -> Tensor:
             shape = (self.size, self.size, self.groups * per_group)
             return per_image(self.batch, lambda n: torch.randn(n, *shape, generator=seeded))
@@ -65,7 +63,7 @@ class AggregateCase(Case):
             "offset": _off_the_pixels(2 * noise(18)),
             "mask": noise(9).unflatten(3, (-1, 9)).softmax(4).flatten(3),
         }
-        return _on_device(tensors, settings)
+        return _in_dtypes(tensors, settings)
 
     def miniature(self) -> "AggregateCase":
         return replace(self, batch=1, size=4, groups=1)
@@ -119,8 +117,7 @@ class AttentionCase(Case):
     def contestants(self) -> Sequence[Contestant]:
         return Contestant(OURS, _attend), Contestant(GRID_SAMPLE, _attend_by_grid_sample)
 
-    def tensors(self, settings: Settings) -> Tensors:
-        seeded = torch.Generator().manual_seed(0)
+    def draw(self, settings: Settings, seeded: torch.Generator) -> Tensors:
         extents = torch.tensor(self.levels).flip(1).unsqueeze(1)
         if self.queries is None:
             grids = zip(self.levels, extents, strict=True)
@@ -138,7 +135,7 @@ class AttentionCase(Case):
             "sampling_locations": _off_the_pixels(positions) / extents,
             "attention_weights": noise(*samples).flatten(3).softmax(3).unflatten(3, samples[2:]),
         }
-        return _on_device(tensors, settings)
+        return _in_dtypes(tensors, settings)
 
     def miniature(self) -> "AttentionCase":
         return replace(self, batch=1, levels=((4, 4),), queries=None)

@@ -1,23 +1,24 @@
 """Times the contestants of a case in turns, checks their results and weighs them."""
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import torch
+from torch import Tensor
 
 from deformkit._cli.bench import memory
-from deformkit._cli.bench.case import OURS, PASSES, Case, Settings
+from deformkit._cli.bench.case import OURS, PASSES, Case, Settings, Tensors
 from deformkit._cli.bench.results import CaseResult, Measurement
-from deformkit._cli.bench.runner import Excerpts, Job, Runner
+from deformkit._cli.bench.runner import Job, Runner
 from deformkit._cli.bench.worker import Worker, WorkerFailure
 
 Result = TypeVar("Result")
 
-# Relative to a tensor's norm. A peer's float16 coordinates alone cost it several percent.
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 0.3, "bfloat16": 0.3}
+# Relative to a tensor's norm: some ten times what rounding costs. TF32 has float16's digits.
+_TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 5e-3, "bfloat16": 3e-2}
 # A first call this long hides its own warming up, so it is the measurement.
 _SLOW_CALL_SECONDS = 2.0
 _FEWEST_TURNS = 3
@@ -55,7 +56,7 @@ class _Entry:
     variant: Variant
     measurement: Measurement
     times: list[float] = field(default_factory=list)
-    excerpts: Excerpts = field(default_factory=dict)
+    excerpts: Tensors = field(default_factory=dict)
 
 
 class Bench:
@@ -80,10 +81,15 @@ class Bench:
             entries = _entries(variants, timed_pass)
             result.measurements += [entry.measurement for entry in entries]
             self._time([entry for entry in entries if entry.variant.timed])
-            _compare(entries)
+            self._compare(entries)
             for entry in entries:
                 if entry.variant.weighed and not entry.measurement.failure:
                     self._weigh(entry)
+        self._runner.release()
+        for worker in (*self._workers.values(), self._scale):
+            if worker.is_running:
+                with contextlib.suppress(WorkerFailure):
+                    worker.call(Runner.release)
         return result
 
     def _time(self, entries: list[_Entry]) -> None:
@@ -134,18 +140,44 @@ class Bench:
             entry.measurement.failure = entry.measurement.failure or str(failure)
             return None
 
+    def _compare(self, entries: list[_Entry]) -> None:
+        """Checks everyone who computed the same thing as the first entry, which is ours.
+
+        If any of them differs from it, the slow float64 reference says who is wrong.
+        """
+        ours = entries[0]
+        settings = ours.job.settings
+        tolerance = _TOLERANCES["float16" if settings.tf32 else settings.dtype]
+        alike = [
+            entry
+            for entry in entries
+            if (entry.job.case, entry.job.settings.dtype) == (ours.job.case, settings.dtype)
+            and entry.job.contestant.same_results
+            and entry.excerpts
+        ]
+        differences = [_worst_difference(entry.excerpts, ours.excerpts)[0] for entry in alike]
+        for entry, difference in zip(alike, differences, strict=True):
+            if entry is not ours and math.isfinite(difference):
+                entry.measurement.difference = difference
+        if max(differences, default=0) <= tolerance:
+            return
+        self._progress(f"{ours.job.timed_pass}, the float64 reference")
+        reference = self._runner.reference(ours.job)
+        for entry in alike:
+            error, name = _worst_difference(entry.excerpts, reference)
+            if error > tolerance:
+                entry.measurement.disagreement = (
+                    f"its {name} differs from the float64 reference by {error:.1g}"
+                )
+
     def _weigh(self, entry: _Entry) -> None:
         if not memory.can_measure(entry.job.settings):
             return
         self._progress(f"{entry.job.timed_pass}, memory of {entry.job.contestant_name}")
         try:
-            entry.measurement.extra_bytes = self._scale.call(_extra_bytes, entry.job)
+            entry.measurement.extra_bytes = self._scale.call(memory.extra_bytes, entry.job)
         except WorkerFailure as failure:
             entry.measurement.failure = str(failure)
-
-
-def _extra_bytes(runner: Runner, job: Job) -> int:
-    return memory.extra_bytes(job)
 
 
 def _entries(variants: Sequence[Variant], timed_pass: str) -> list[_Entry]:
@@ -161,26 +193,13 @@ def _entries(variants: Sequence[Variant], timed_pass: str) -> list[_Entry]:
     return entries
 
 
-def _compare(entries: list[_Entry]) -> None:
-    """Checks everyone who computed the same thing as the first entry, which is ours."""
-    ours, *others = entries
-    for entry in others:
-        job = entry.job
-        alike = job.case == ours.job.case and job.settings.dtype == ours.job.settings.dtype
-        if not (alike and job.contestant.same_results and ours.excerpts and entry.excerpts):
-            continue
-        difference, name = max(
-            (_difference(values, entry.excerpts.get(name)), name)
-            for name, values in ours.excerpts.items()
-        )
-        entry.measurement.difference = difference if math.isfinite(difference) else None
-        if difference > _TOLERANCES[job.settings.dtype]:
-            entry.measurement.disagreement = f"its {name} differs from ours by {difference:.2g}"
+def _worst_difference(found: Tensors, expected: Tensors) -> tuple[float, str]:
+    """The largest relative difference, and the name of its tensor."""
+    return max((_difference(found.get(name), values), name) for name, values in expected.items())
 
 
-def _difference(ours: list[float], theirs: list[float] | None) -> float:
-    if theirs is None:
+def _difference(found: Tensor | None, expected: Tensor) -> float:
+    if found is None:
         return math.inf
-    a, b = torch.tensor([ours, theirs], dtype=torch.float64)
-    relative = float((a - b).norm() / a.norm().clamp(min=1e-300))
+    relative = float((found - expected).norm() / expected.norm().clamp(min=1e-300))
     return math.inf if math.isnan(relative) else relative

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from deformkit._cli.bench.case import Settings, Tensors
-from deformkit._cli.bench.runner import Job, apply_settings, make_step
+from deformkit._cli.bench.runner import Job, Runner, applied, make_step
 
 # With a fixed threshold glibc gives freed blocks back, so that no call can reuse them unseen.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
@@ -21,10 +21,11 @@ def can_measure(settings: Settings) -> bool:
     return settings.device != "cpu" or sys.platform == "linux"
 
 
-def extra_bytes(job: Job) -> int:
+def extra_bytes(runner: Runner, job: Job) -> int:
     """On a CPU, call this in a process that has computed nothing: it forks a fresh one from it."""
     if job.settings.device != "cpu":
-        return _allocated_on_gpu(job)
+        with applied(job.settings):
+            return _allocated_on_gpu(job, runner.tensors(job))
     # PyTorch imports the first at a backward pass, which would cost each child half a second.
     for module in ("torch.fx.experimental.symbolic_shapes", *job.contestant.preloads):
         importlib.import_module(module)
@@ -51,7 +52,11 @@ def _status_bytes(field: str) -> int:
 
 
 def _send_resident(job: Job, sender: Connection) -> None:
-    apply_settings(job.settings)
+    with applied(job.settings):
+        sender.send(_resident(job))
+
+
+def _resident(job: Job) -> int:
     miniature = job.case.miniature()
     make_step(replace(job, case=miniature), miniature.tensors(job.settings))()
     tensors = job.case.tensors(job.settings)
@@ -62,13 +67,11 @@ def _send_resident(job: Job, sender: Connection) -> None:
     results = step()
     growth = _status_bytes("VmHWM") - resident
     code_loaded = _status_bytes("RssFile") - code
-    sender.send(max(0, growth - code_loaded - _bytes(results)))
+    return max(0, growth - code_loaded - _bytes(results))
 
 
-def _allocated_on_gpu(job: Job) -> int:
-    apply_settings(job.settings)
+def _allocated_on_gpu(job: Job, tensors: Tensors) -> int:
     device = job.settings.device
-    tensors = job.case.tensors(job.settings)
     make_step(job, tensors)()  # cuDNN's search for an algorithm is no part of a call.
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)

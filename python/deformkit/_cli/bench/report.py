@@ -25,13 +25,23 @@ def _ratio(value: float) -> str:
 
 
 def heading(device: str, settings: Settings, versions: dict[str, str]) -> str:
-    conditions = [device, settings.dtype]
+    conditions = [device, "TF32" if settings.tf32 else settings.dtype]
     if settings.device == "cpu":
         conditions.append(f"{settings.threads} thread{'s' * (settings.threads > 1)}")
     if settings.channels_last:
         conditions.append("channels-last")
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     return f"{', '.join(conditions)}\n{software}"
+
+
+def one_line(result: CaseResult) -> str:
+    """The plain run's times, for a log that may be cut off before the tables."""
+    names = dict.fromkeys(m.contestant for m in result.measurements if m.seconds and not m.variant)
+    return ", ".join(f"{name} {_both_passes(result, name, '', _milliseconds)} ms" for name in names)
+
+
+def _milliseconds(measurement: Measurement) -> str | None:
+    return figure(1e3 * measurement.seconds) if measurement.seconds else None
 
 
 def _by_yardstick(results: Sequence[CaseResult]) -> Iterator[tuple[str, list[CaseResult]]]:
@@ -138,7 +148,7 @@ def tables(results: Sequence[CaseResult], verdicts: Sequence[Verdict]) -> Iterat
         "Under other settings, in ms",
         results,
         lambda m: bool(m.variant and m.seconds),
-        lambda m: figure(1e3 * m.seconds) if m.seconds else None,
+        _milliseconds,
     )
     yield from _grid(
         "Peak memory beyond arguments and results, in MiB",

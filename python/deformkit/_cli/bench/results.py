@@ -21,8 +21,12 @@ class Measurement:
     extra_bytes: int | None = None
     planned_scratch_bytes: int | None = None
     difference: float | None = None  # From our results, relative; the worst over the tensors.
-    disagreement: str | None = None
+    disagreement: str | None = None  # With the float64 reference.
     failure: str | None = None
+
+    @property
+    def is_our_fault(self) -> bool:
+        return self.role == "ours" and bool(self.failure or self.disagreement)
 
 
 @dataclass

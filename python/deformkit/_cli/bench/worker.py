@@ -39,8 +39,14 @@ class Worker:
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise WorkerFailure(f"crashed ({cause})") from None
         if error:
+            if "CUDA error" in error:
+                self.close()  # Every later call in that process would fail too.
             raise WorkerFailure(error)
         return result
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
 
     def _start(self) -> "subprocess.Popen[bytes]":
         search_path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
