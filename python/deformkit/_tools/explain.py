@@ -38,6 +38,8 @@ def explain(
             dtype = autocast_dtype(tensor, device.type)
         if (device, dtype) == (tensor.device, tensor.dtype):
             return tensor.detach()
+        if tensor.is_cuda:  # A GPU's plan depends on the strides, which autocast's copy keeps.
+            return torch.empty_like(tensor, dtype=dtype)
         return torch.empty((), dtype=dtype, device=device).expand(tensor.shape)
 
     tensors = list(map(stand_in, operator.tensor_names, (input, offset, weight, bias, mask)))

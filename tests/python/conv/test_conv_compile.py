@@ -121,6 +121,7 @@ def test_saved_programs_need_only_the_import_in_a_new_process(device, tmp_path):
         import sys, torch, deformkit
         from support import assert_near, jit
 
+        torch.backends.cudnn.allow_tf32 = False  # As in the process that saved the results.
         for rank in (1, 2, 3):
             path = lambda name: f"{sys.argv[1]}/{name}{rank}.pt"
             input, expected = torch.load(path("data"))

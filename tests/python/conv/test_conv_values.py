@@ -103,12 +103,15 @@ def test_zero_offsets_give_an_ordinary_convolution(backend, device, rank):
 def test_named_padding_is_that_of_an_ordinary_convolution(backend, device, rank, padding, kernel):
     kernel, dilation = kernel if isinstance(kernel, int) else kernel[:rank], (1, 3, 2)[:rank]
     input, _, weight, bias, _ = make_call(device, size=(8,) * rank, kernel=kernel).leaves()
-    expected = getattr(torch, f"conv{rank}d")(input, weight, bias, 1, padding, dilation)
+    # In float32, cuDNN's fast algorithms lose more digits than the tolerance has to spare.
+    exact = [tensor.double() for tensor in (input, weight, bias)]
+    expected = getattr(torch, f"conv{rank}d")(*exact, 1, padding, dilation)
     offset = input.new_zeros(2, rank * weight[0, 0].numel(), *expected.shape[2:])
     found = FUNCTIONS[rank](input, offset, weight, bias, 1, padding, dilation)
     assert_near(found, expected)
     upstream = torch.randn_like(found)
-    ours, dense = (torch.autograd.grad(y, (input, weight), upstream) for y in (found, expected))
+    ours = torch.autograd.grad(found, (input, weight), upstream)
+    dense = torch.autograd.grad(expected, exact[:2], upstream.double())
     for gradient, dense_gradient in zip(ours, dense, strict=True):
         assert_near(gradient, dense_gradient)
 

@@ -54,6 +54,8 @@ def test_resnet12_trains_at_batch_64(widths, size, device):
     assert losses[0] > losses[1] > losses[2]
     packs = [module for module in model.modules() if isinstance(module, DeformConv2dPack)]
     assert len(packs) == 9 and all(pack.conv_offset.weight.any() for pack in packs)
+    if device.type == "cuda":  # cuDNN and cuBLAS choose their algorithms by the batch.
+        model, images = model.double(), images.double()
     with torch.no_grad():
         torch.testing.assert_close(model.eval()(images[:33])[32:], model(images[32:33]))
 
