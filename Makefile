@@ -180,6 +180,11 @@ $(CUDA12)/bin/nvcc:
 test-cuda-old: $(call packages,cmake) $(CUDA12)/bin/nvcc ## Build them for old GPUs (needs micromamba)
 	$(call check_cuda_build,cuda-old)
 
+.PHONY: rehearse-gpu
+rehearse-gpu: $(call packages,test) ## Run every step of tools/gpu_check.sh that needs no GPU
+	PYTHON=$(BIN)/python DEFORMKIT_CUDA=$(CUDA) SKBUILD_CMAKE_DEFINE=DEFORMKIT_WERROR=$(WERROR) \
+	  tools/gpu_check.sh build/gpu-rehearsal --rehearse $(ARGS)
+
 .PHONY: lint
 lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
 
@@ -205,7 +210,7 @@ format: $(call packages,lint) ## Format every source file
 .PHONY: check-all
 check-all: lint test test-large test-mmcv ## Run the linters and all the tests above
 check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
-check-all: test-cuda-archs test-cuda-old
+check-all: test-cuda-archs test-cuda-old rehearse-gpu
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

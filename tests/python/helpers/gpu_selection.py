@@ -1,7 +1,12 @@
-"""A pytest plugin for tools/gpu_check.sh: it keeps the tests that run on the chosen device."""
+"""A pytest plugin for tools/gpu_check.sh: it keeps the tests that run on the chosen device.
+
+It also names each failure at once, and keeps a CUDA error from failing the tests that follow.
+"""
 
 import importlib.util
+import os
 import re
+import sys
 
 import pytest
 
@@ -27,9 +32,41 @@ def pytest_runtest_makereport():
     return skip_for_an_optional_package((yield))
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_wanted(item):
-        return "device" in item.fixturenames or item.path.name == "test_cuda_library.py"
+def pytest_addoption(parser):
+    parser.addoption("--first-of-each-file", action="store_true", help="enough for a rehearsal")
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+
+# After -m and -k have had their say.
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    wanted = [i for i in items if "device" in i.fixturenames or i.path.stem == "test_cuda_library"]
+    if config.getoption("--first-of-each-file"):
+        wanted = list({item.path: item for item in reversed(wanted)}.values())
+    kept = set(wanted)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    # What only a GPU can show comes first, in case the time runs out.
+    items[:] = sorted(wanted, key=lambda item: not item.path.stem.startswith("test_cuda"))
+
+
+def pytest_runtest_logreport(report):
+    if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        reason = " ".join(str(crash.message if crash else report.longrepr).split())
+        print(f"\n=> FAILED {report.nodeid}: {reason:.200}", flush=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """An error in a kernel spoils its process for good. xdist replaces a worker that ends."""
+    result = yield
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        message = f"{item.nodeid} left the GPU unusable: {error}"
+        if "PYTEST_XDIST_WORKER" not in os.environ:
+            pytest.exit(message, returncode=1)
+        print(message, file=sys.stderr, flush=True)
+        os._exit(1)
+    return result
