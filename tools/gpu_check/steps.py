@@ -15,8 +15,6 @@ from typing import TextIO
 _GRACE_SECONDS = 8
 # The lines that the summary repeats: our own tools', pytest's count and compute-sanitizer's.
 _HEADLINE = re.compile(r"^=> | (passed|failed|skipped)\b.* in [\d.]+s|^=+ \w+ SUMMARY")
-# A step's part of the summary, which must suit a reader who gets only the output's end.
-_SUMMARY_CHARACTERS = 2500
 _PASSED = "passed"
 
 
@@ -49,10 +47,11 @@ class _Outcome:
         return f"{self.name:<12} {self.seconds:4.0f} s  {self.verdict}"
 
     def digest(self) -> str:
-        headlines = "\n".join(line for line in self.lines if _HEADLINE.search(line))
-        if self.verdict == _PASSED or headlines:
-            return headlines[:_SUMMARY_CHARACTERS]
-        return "\n".join(self.lines[-25:])[-_SUMMARY_CHARACTERS:]
+        """Its headlines, and the end of a failure. It is short, for logs that keep only a tail."""
+        headlines = [line[:500] for line in self.lines if _HEADLINE.search(line)]
+        others = [line[:200] for line in self.lines if line and not _HEADLINE.search(line)]
+        ending = "\n".join(others)[-600 if headlines else -2500 :] * (self.verdict != _PASSED)
+        return "\n".join(filter(None, ["\n".join(headlines)[:2500], ending]))
 
 
 class Report:

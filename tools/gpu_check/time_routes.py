@@ -208,7 +208,7 @@ def main() -> int:
         s.rehearsal() if arguments.rehearse else s for s in (MORE if arguments.more else FIRST)
     ]
     stopwatch = Stopwatch()
-    print("=> Pairs of ratios are geometric means, for forward / training.")
+    print("=> Geometric means and the worst layers, each for forward / training:")
     verdicts = [run_sweep(sweep, stopwatch, arguments.timings) for sweep in sweeps]
     return int(not all(verdicts))
 
