@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from matplotlib import pyplot
 
-from deformkit import sampling_points
-
-pyplot = pytest.importorskip("matplotlib.pyplot")
-viz = pytest.importorskip("deformkit.viz")
+from deformkit import sampling_points, viz
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,10 @@ def _flops(input: Sequence[int], offset: Sequence[int], weight: Sequence[int], *
     return 2 * input[0] * math.prod(offset[2:]) * math.prod(weight)
 
 
+def _samples_per_image(input: Tensor, offset: Tensor, weight: Tensor, *_: Any) -> int:
+    return math.prod([input.shape[1], *weight.shape[2:], *offset.shape[2:]])
+
+
 def _backward_passes(output_mask: Sequence[bool]) -> int:
     input, offset, weight, _, mask = output_mask
     return (input or offset or mask) + weight
@@ -35,6 +39,7 @@ def _operator(rank: int) -> Operator:
         autocast=("input", "weight", "bias"),
         check=functools.partial(check_conv, rank),
         portable=portable_conv,
+        samples_per_image=_samples_per_image,
         onnx=functools.partial(onnx_conv, rank),
         flops=_flops,
         backward_passes=_backward_passes,

@@ -35,12 +35,19 @@ def _attributes(
     }
 
 
-def _node_2d(*arguments: Any) -> Tensor:
+def _require_deform_conv(op: str, dtype: torch.dtype) -> None:
+    if dtype == torch.bfloat16:
+        require_opset(op, "DeformConv in bfloat16", 22)
+    require_opset(op, "DeformConv", 19)
+
+
+def _node_2d(op: str, *arguments: Any) -> Tensor:
     tensors, options, result_dtype = arguments[:5], arguments[5:8], arguments[0].dtype
     # The node takes one dtype, and only widening leaves the offsets as they are.
     if any(tensor is not None and tensor.dtype != result_dtype for tensor in tensors):
         tensors = tuple(t if t is None or t.dtype == torch.float32 else t.float() for t in tensors)
     input, offset, weight, bias, mask = tensors
+    _require_deform_conv(op, input.dtype)
     if is_tracing():
         output: Tensor = torch.ops.deformkit.deform_conv2d(*tensors, *arguments[5:])
     else:
@@ -66,16 +73,20 @@ def traced_node_2d(graph: Any, *arguments: Any) -> Any:
     """`_node_2d` for the TorchScript-based exporter."""
     input, offset, weight, bias, mask = arguments[:5]
     options = [traced_constant(option, "is") for option in arguments[5:8]]
-    require_opset("deform_conv2d", "DeformConv", 19)
     channels, offset_channels = map(_traced_channels, (input, offset))
     weight_shape = traced_sizes(weight) or [None]
     if channels is None or offset_channels is None or None in weight_shape:
         fail("deform_conv2d", "ONNX needs the channel counts. Export with dynamo=True.")
     attributes = _attributes(channels, offset_channels, weight_shape, *options)
-    values = [input, weight, offset, bias, mask]
-    dtypes = {value.type().dtype() for value in values if not is_traced_none(value)}
-    if len(dtypes - {None}) > 1:
+    values = [v for v in (input, weight, offset, bias, mask) if not is_traced_none(v)]
+    dtypes = {value.type().dtype() for value in values} - {None}
+    if len(dtypes) != 1:
         fail("deform_conv2d", "ONNX needs one dtype for all five tensors. Export with dynamo=True.")
+    (dtype,) = dtypes
+    _require_deform_conv("deform_conv2d", dtype)
+    # ONNX allows an empty name for an absent input, but TensorRT's importer does not check for one.
+    if is_traced_none(bias) and not is_traced_none(mask):
+        values.insert(3, graph.op("Constant", value_t=torch.zeros(weight_shape[0], dtype=dtype)))
     return graph.op("DeformConv", *values, **{f"{name}_i": v for name, v in attributes.items()})
 
 
@@ -102,7 +113,8 @@ def _as_one_row(*arguments: Any) -> Tensor:
     offset = offset.reshape(offset.shape[0], 2 * index(offset.shape[1]), 1, offset.shape[3])
     tensors = (input.unsqueeze(2), offset, weight.unsqueeze(2), bias)
     options = ([1, stride[0]], [0, padding[0], 0, padding[1]], [1, dilation[0]], edge_gradient)
-    return _node_2d(*tensors, None if mask is None else mask.unsqueeze(2), *options).squeeze(2)
+    mask = None if mask is None else mask.unsqueeze(2)
+    return _node_2d("deform_conv1d", *tensors, mask, *options).squeeze(2)
 
 
 def _through_grid_sample(*arguments: Any) -> Tensor:
@@ -113,7 +125,8 @@ def _through_grid_sample(*arguments: Any) -> Tensor:
     offset_groups, pixels = index(offset.shape[1]) // (3 * taps), math.prod(geometry.output)
 
     shifts = widened(offset).reshape(batch * offset_groups, taps, 3, pixels)
-    bases = tap_positions(geometry, torch.arange(pixels, device=input.device))
+    numbers = torch.arange(pixels, device=input.device)
+    bases = tap_positions(numbers, geometry.output, kernel, stride, padding, dilation)
     # GridSample wants (x, y, z) with the volume from -1 to 1. Far samples must stay finite.
     grid = [
         ((2 * (bases[axis].t() + shifts[:, :, axis]) + 1) / geometry.input[axis] - 1).clamp(-3, 3)
@@ -135,5 +148,4 @@ def onnx_conv(rank: int, *arguments: Any) -> Tensor:
     if rank == 3:
         require_opset("deform_conv3d", "a 3D GridSample", 20)
         return _through_grid_sample(*arguments)
-    require_opset(f"deform_conv{rank}d", "DeformConv", 19)
-    return _node_2d(*arguments) if rank == 2 else _as_one_row(*arguments)
+    return _node_2d("deform_conv2d", *arguments) if rank == 2 else _as_one_row(*arguments)

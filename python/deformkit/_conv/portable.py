@@ -21,19 +21,24 @@ def _coordinates(numbers: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     return [numbers, *coordinates]
 
 
-def tap_positions(geometry: Geometry, pixels: Tensor) -> list[Tensor]:
-    """Per axis, where each tap of the row-major output `pixels` lies: (pixels, taps) integers."""
-    taps = torch.arange(math.prod(geometry.kernel), device=pixels.device)
+def tap_positions(
+    pixels: Tensor,
+    output: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> list[Tensor]:
+    """Where each tap of some output pixels lies before its offset: (pixels, taps) for each axis.
+
+    `pixels` are row-major numbers in an output of size `output`. Of `padding`, only the begins
+    matter. The kernels have this rule in src/core, but the portable path must run without them.
+    """
+    taps = torch.arange(math.prod(kernel), device=pixels.device)
+    axes = zip(_coordinates(pixels, output), _coordinates(taps, kernel), strict=True)
     return [
-        pixel.unsqueeze(1) * stride - begin + tap * dilation
-        for pixel, tap, stride, begin, dilation in zip(
-            _coordinates(pixels, geometry.output),
-            _coordinates(taps, geometry.kernel),
-            geometry.stride,
-            geometry.begins,
-            geometry.dilation,
-            strict=True,
-        )
+        pixel.unsqueeze(1) * stride[axis] - padding[axis] + tap * dilation[axis]
+        for axis, (pixel, tap) in enumerate(axes)
     ]
 
 
@@ -48,7 +53,8 @@ def portable_conv(
     dilation: Sequence[int],
     edge_gradient: bool,
 ) -> Tensor:
-    geometry = Geometry(input.shape[2:], weight.shape[2:], stride, padding, dilation)
+    options = (stride, padding, dilation)
+    geometry = Geometry(input.shape[2:], weight.shape[2:], *options)
     rank, taps, pixels = len(stride), math.prod(geometry.kernel), math.prod(geometry.output)
     channels, out_channels, device = input.shape[1], weight.shape[0], input.device
     groups, offset_groups = channels // weight.shape[1], offset.shape[1] // (rank * taps)
@@ -60,7 +66,8 @@ def portable_conv(
         image_rows = math.prod(geometry.input) * offset_groups
         first_row = torch.arange(images, device=device).view(images, 1, 1, 1) * image_rows
         first_row = first_row + torch.arange(offset_groups, device=device)
-        base = [position.unsqueeze(2) for position in tap_positions(geometry, numbers[0])]
+        positions = tap_positions(numbers[0], geometry.output, geometry.kernel, *options)
+        base = [position.unsqueeze(2) for position in positions]
         samples = sample(
             table,
             first_row,
@@ -83,8 +90,10 @@ def portable_conv(
         if scales is not None:
             scales = scales.flatten(2).unflatten(1, (offset_groups, taps)).permute(0, 3, 2, 1)
         numbers = torch.arange(pixels, device=device).unsqueeze(0)
-        cost = images.shape[0] * taps * channels
-        sums = in_chunks(convolve_pixels, (table, matrices), (numbers, shifts, scales), 1, cost)
+        samples_each = images.shape[0] * taps * channels
+        sums = in_chunks(
+            convolve_pixels, (table, matrices), (numbers, shifts, scales), 1, samples_each
+        )
         return (sums if bias is None else sums + bias).to(input.dtype)
 
     # (group, tap and channel, output channel)

@@ -33,6 +33,15 @@ def _attention_flops(value: Shape, _locations: Shape, weights: Shape, *_: Any) -
     return 2 * math.prod(weights) * value[3]
 
 
+def _aggregate_samples(input: Tensor, _offset: Tensor, mask: Tensor, *options: Any) -> int:
+    groups: int = options[4]
+    return math.prod(mask.shape[1:]) * (input.shape[3] // groups)
+
+
+def _attention_samples(value: Tensor, _locations: Tensor, weights: Tensor, *_: Any) -> int:
+    return math.prod(weights.shape[1:]) * value.shape[3]
+
+
 def _backward_passes(output_mask: Sequence[bool]) -> int:
     value, coordinates, weights = output_mask
     return value + (coordinates or weights)
@@ -45,6 +54,7 @@ _call_aggregate = register(
         autocast=("input",),
         check=check_aggregate,
         portable=portable_aggregate,
+        samples_per_image=_aggregate_samples,
         onnx=onnx_aggregate,
         flops=_aggregate_flops,
         backward_passes=_backward_passes,
@@ -61,6 +71,7 @@ _call_attention = register(
         autocast=("value",),
         check=check_attention,
         portable=portable_attention,
+        samples_per_image=_attention_samples,
         onnx=onnx_attention,
         flops=_attention_flops,
         backward_passes=_backward_passes,

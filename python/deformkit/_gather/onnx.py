@@ -55,6 +55,8 @@ def onnx_attention(
 ) -> Tensor:
     if spatial_shapes is not None:
         # Sizes that are data cannot shape a map for GridSample, so the corners are gathered.
+        if torch.bfloat16 in (value.dtype, locations.dtype, weights.dtype):
+            require_opset(ATTENTION, "bfloat16 tensors", 13)
         require_opset(ATTENTION, "CumSum", 11)
         return portable_attention(value, locations, weights, spatial_shapes, [], True, False)
     require_opset(ATTENTION, "GridSample", 16)

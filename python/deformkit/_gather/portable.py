@@ -44,7 +44,8 @@ def _gather(
     _, pixels, groups, channels = value.shape
     per_query = groups * weights.shape[3] * channels if chunked else 0
 
-    def sum_queries(table: Tensor, starts: Tensor, places: Tensor, scales: Tensor) -> Tensor:
+    def sum_queries(table: Tensor, *rest: Tensor) -> Tensor:
+        anchors, (starts, places, scales) = _Anchors(*rest[:-3]), rest[-3:]
         images = torch.arange(places.shape[0], device=value.device).view(-1, 1, 1, 1)
         first_row = (images * pixels + anchors.first_pixel) * groups
         first_row = first_row + torch.arange(groups, device=value.device).unsqueeze(1)
@@ -56,12 +57,13 @@ def _gather(
         size = anchors.size.unbind(-1)
         return sample(table, first_row, groups, size, base, shifts, scales, edge_gradient).sum(3)
 
-    def sum_images(images: Tensor, places: Tensor, scales: Tensor) -> Tensor:
-        shared, cost = (pixel_table(images),), images.shape[0] * per_query
-        return in_chunks(sum_queries, shared, (origins, places, scales), 1, cost).to(value.dtype)
+    def sum_images(starts: Tensor, *rest: Tensor) -> Tensor:
+        *anchors, images, places, scales = rest
+        shared, samples = (pixel_table(images), *anchors), images.shape[0] * per_query
+        return in_chunks(sum_queries, shared, (starts, places, scales), 1, samples).to(value.dtype)
 
-    cost = weights.shape[1] * per_query
-    return in_chunks(sum_images, (), (value, coordinates, weights), 0, cost).flatten(2)
+    split, samples = (value, coordinates, weights), weights.shape[1] * per_query
+    return in_chunks(sum_images, (origins, *anchors), split, 0, samples).flatten(2)
 
 
 def _real_dtype(tensor: Tensor) -> torch.dtype:

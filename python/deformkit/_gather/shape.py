@@ -8,7 +8,13 @@ from torch import Tensor
 from deformkit._runtime import checks
 from deformkit._runtime.checks import SIZE_LIMIT, dtype_name, fail, shape_text, surely
 from deformkit._runtime.geometry import Geometry, check_geometry, extent_text
-from deformkit._runtime.internals import dispatch_mode_count, is_in_torch_func, is_tracing
+from deformkit._runtime.internals import (
+    dispatch_mode_count,
+    is_tracing,
+    storage_owner,
+    torch_func_disabled,
+    unwrapped,
+)
 from deformkit._runtime.layout import Layout
 
 AGGREGATE = "deform_aggregate2d"
@@ -137,15 +143,17 @@ def _check_level_sizes(sizes: Sequence[int], pixels: int) -> None:
         )
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    """Whether the values are at hand, with no wait for a device and no effect on a trace."""
-    return (
-        type(tensor) is Tensor
-        and tensor.is_cpu
-        and not is_in_torch_func()
-        and not dispatch_mode_count()
-        and not is_tracing()
-    )
+def _readable_sizes(shapes: Tensor) -> list[list[int]]:
+    """The flat sizes, once for each entry of a vmap over them.
+
+    There are none if reading them would wait for a device or disturb a trace.
+    """
+    owner = None if dispatch_mode_count() or is_tracing() else storage_owner(shapes)
+    if owner is None or not owner.is_cpu:
+        return []
+    plain = unwrapped(shapes)
+    with torch_func_disabled():
+        return plain.reshape(-1, shapes.numel()).tolist()
 
 
 def _check_shapes_tensor(shapes: Tensor, value: Tensor) -> None:
@@ -216,6 +224,8 @@ def check_attention(
         )
     if spatial_shapes is None:
         _check_level_sizes(level_sizes, pixels)
-    elif _is_readable(spatial_shapes):
-        _check_level_sizes(spatial_shapes.flatten().tolist(), pixels)
+    else:
+        checks.check_storage(op, "spatial_shapes", spatial_shapes)
+        for sizes in _readable_sizes(spatial_shapes):
+            _check_level_sizes(sizes, pixels)
     return _output(op, [batch, queries, heads * channels])

@@ -1,70 +1,93 @@
-"""Decides, call by call, between the fused kernels and the differentiable portable path.
+"""An operator's kernels at the Autograd dispatch key, and the way into it from Python.
 
-torch.library.register_autograd cannot do this: under it, torch.func.jvp silently gives zeros.
+The output and the first gradients come from the native kernels, under torch.func too. Second
+derivatives and forward AD come from the portable path. torch.library.register_autograd cannot
+express that: under it, torch.func.jvp silently gives zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from deformkit._runtime.internals import (
     any_requires_grad,
     autocast_disabled,
+    autograd_function,
     below_autograd,
+    call_at_next_level,
     is_autocasting,
+    is_in_forward_ad,
     is_in_torch_func,
     is_tracer_on,
 )
 from deformkit._runtime.onnx import is_exporting_onnx, is_retracing_for_onnx
 from deformkit._runtime.operator import Operator
-from deformkit._runtime.portable import differentiate, is_transformed
 
 
-def _fused_function(operator: Operator) -> type[torch.autograd.Function]:
-    """An autograd function of (options, *tensors)."""
-    forward_op, backward_op = operator.forward_op, operator.backward_op
+def _have_tangents(arguments: Sequence[object]) -> bool:
+    return is_in_forward_ad() and any(
+        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+        for argument in arguments
+    )
+
+
+def _recorded(
+    name: str, op: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Makes a function of (options, *tensors) that calls `op`, and records that for autograd."""
 
     def forward(ctx: Any, options: tuple[Any, ...], *tensors: Tensor | None) -> Any:
         ctx.options = options
         ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        if is_in_torch_func():
+            return call_at_next_level(op, *tensors, *options)
         with below_autograd():
-            return forward_op(*tensors, *options)
+            return op(*tensors, *options)
 
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    # The class's name shows in `grad_fn` and in profiles.
+    title = "".join(word.capitalize() for word in name.split("_"))
+    return autograd_function(title, forward, backward)
+
+
+def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
+    """The forward operator's kernel at the Autograd key."""
+    op, backward_op, count = operator.forward_op, operator.backward_op, len(operator.tensor_names)
+
+    def first_gradients(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1:]
+        if grad_output is None:
+            return (None,) * (1 + count)
         arguments = (grad_output, *ctx.saved_tensors, *ctx.options, wanted)
-        if is_grad_enabled() or is_transformed(arguments):
+        if is_in_forward_ad() and is_in_torch_func():
+            # The portable gradients start a transform, which torch.func forbids inside a kernel.
+            gradients = operator.portable_gradients(*arguments)
+        elif is_grad_enabled() or is_in_forward_ad() or is_in_torch_func():
             gradients = backward_op(*arguments)
         else:
+            # Nothing will differentiate this, so the call can skip the Python of `backward_kernel`.
             with below_autograd():
                 gradients = backward_op(*arguments)
         return None, *[
             found if want else None for found, want in zip(gradients, wanted, strict=True)
         ]
 
-    name = "".join(word.capitalize() for word in operator.name.split("_"))
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(name, (torch.autograd.Function,), methods)
-
-
-def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
-    """The forward operator's kernel at the Autograd key."""
-    op, count = operator.forward_op, len(operator.tensor_names)
-    apply = _fused_function(operator).apply
+    record = _recorded(operator.name, op, first_gradients)
 
     def kernel(*arguments: Any) -> Any:
         # A program that was exported earlier meets the ONNX exporter here, as it is retraced.
         if type(arguments[0]) is not Tensor and is_retracing_for_onnx(arguments[0]):
             return operator.onnx(*arguments)
-        if is_transformed(arguments):
+        if _have_tangents(arguments):
             operator.check(*arguments)
             with autocast_disabled():
                 return operator.portable(*arguments)
         if is_grad_enabled() and any_requires_grad(*arguments[:count]):
-            return apply(arguments[count:], *arguments[:count])
+            return record(arguments[count:], *arguments[:count])
         with below_autograd():
             return op(*arguments)
 
@@ -73,19 +96,29 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
 
 def backward_kernel(operator: Operator) -> Callable[..., tuple[Tensor, ...]]:
     """The backward operator's kernel at the Autograd key."""
-    op = operator.backward_op
+    op, count = operator.backward_op, 1 + len(operator.tensor_names)
 
-    def kernel(*given: Any) -> Any:
-        if not is_transformed(given) and not (is_grad_enabled() and any_requires_grad(*given)):
-            with below_autograd():
-                return op(*given)
-        grad_output, *arguments, output_mask = given
-        unwanted = operator.empty_gradients(grad_output, *arguments, [False] * len(output_mask))
-        gradients = differentiate(operator.portable, arguments, output_mask, grad_output)
-        return tuple(
-            empty if found is None else found
-            for found, empty in zip(gradients, unwanted, strict=True)
-        )
+    def second_gradients(ctx: Any, *grad_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (grad_output, *tensors), (*options, output_mask) = ctx.saved_tensors, ctx.options
+        given = [
+            gradient if was_computed and tensor is not None else None
+            for gradient, was_computed, tensor in zip(
+                grad_gradients, output_mask, tensors, strict=True
+            )
+        ]
+        wanted = ctx.needs_input_grad[1:]
+        return None, *operator.second_gradients(grad_output, [*tensors, *options], given, wanted)
+
+    record = _recorded(f"{operator.name}_gradient", op, second_gradients)
+
+    def kernel(*arguments: Any) -> Any:
+        if _have_tangents(arguments):
+            gradients = operator.portable_gradients(*arguments)
+            return tuple(arguments[0].new_empty(0) if g is None else g for g in gradients)
+        if is_grad_enabled() and any_requires_grad(*arguments[:count]):
+            return record(arguments[count:], *arguments[:count])
+        with below_autograd():
+            return op(*arguments)
 
     return kernel
 

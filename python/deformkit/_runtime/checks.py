@@ -11,14 +11,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from deformkit._runtime.internals import statically_known_true
+from deformkit._runtime.internals import is_tracing, statically_known_true, storage_owner
 
 SIZE_LIMIT = 2**48
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """Bad input. Code written for other libraries catches one base class or the other."""
+    """A bad argument. The message names it, what was expected, what came and the likely cause.
+
+    Code written for other libraries catches one base class or the other.
+    """
 
 
 def fail(op: str, message: str) -> NoReturn:
@@ -66,6 +69,25 @@ def check_tensor(op: str, name: str, tensor: object, first_name: str, first: Ten
             op,
             f"{name} must be float32, float64, float16 or bfloat16 but is {dtype_name(tensor)}. "
             "Convert it with .float().",
+        )
+    check_storage(op, name, tensor)
+
+
+def check_storage(op: str, name: str, tensor: Tensor) -> None:
+    """PyTorch's own operators crash on a tensor whose memory was freed, so none may get one."""
+    if torch.compiler.is_compiling() or is_tracing():
+        return
+    owner = storage_owner(tensor)
+    if owner is None or owner.is_nested or owner.numel() == 0:
+        return
+    steps = zip(owner.shape, owner.stride(), strict=True)
+    last = owner.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    available = owner.untyped_storage().nbytes()
+    if last >= available // owner.element_size():
+        fail(
+            op,
+            f"{name} reaches element {last} of a storage that has only {available} bytes. Its "
+            "memory was probably freed, as FSDP does to parameters between their uses.",
         )
 
 

@@ -14,6 +14,23 @@ def option_text(values: Sequence[int]) -> str:
     return str(values[0]) if all(value == values[0] for value in values) else shape_text(values)
 
 
+def output_size(
+    input: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> list[int]:
+    """The output's spatial size. `padding` has all begins, then all ends.
+
+    This copies src/core/conv_shape.cpp, which cannot take symbolic sizes. Code that torch.compile
+    traces must call it directly, as PyTorch 2.10 cannot trace the properties of `Geometry`.
+    """
+    rank = len(input)
+    padded = [input[axis] + padding[axis] + padding[rank + axis] for axis in range(rank)]
+    return [(padded[a] - dilation[a] * (kernel[a] - 1) - 1) // stride[a] + 1 for a in range(rank)]
+
+
 class Geometry(NamedTuple):
     """Each field has one value per spatial axis, but `padding` has all begins, then all ends."""
 
@@ -37,8 +54,7 @@ class Geometry(NamedTuple):
 
     @property
     def output(self) -> list[int]:
-        axes = zip(self.padded, self.kernel, self.stride, self.dilation, strict=True)
-        return [(size - gap * (kernel - 1) - 1) // step + 1 for size, kernel, step, gap in axes]
+        return output_size(self.input, self.kernel, self.stride, self.padding, self.dilation)
 
     def __str__(self) -> str:
         padding = option_text(self.begins)

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.onnx
-from torch import nn
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -60,13 +62,67 @@ def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]
 is_autocasting = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
 
-# Transforms: nothing public says whether one is at work -------------------------------------------
+# torch.func and forward AD -----------------------------------------------------------------------
 
+# Nothing public says whether one of them is at work.
 is_in_torch_func = torch._C._are_functorch_transforms_active
 
 
 def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+# torch.func runs a call through its transforms one *level* at a time, and each level of `grad`
+# calls our autograd kernel. The public `Function.apply` would start again from the innermost level,
+# which fails inside a kernel. The next two do what PyTorch's own operators do in C++.
+
+
+def autograd_function(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The `apply` of a new autograd Function, which under torch.func serves the present level."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    plain: Any = type(name, (torch.autograd.Function,), methods)
+    single_level: Any = type(name, (torch.autograd.function._SingleLevelFunction,), methods)
+
+    def apply(*arguments: Any) -> Any:
+        if not is_in_torch_func():
+            return plain.apply(*arguments)
+        with enable_single_level_autograd_function():
+            return single_level.apply(*arguments)
+
+    return apply
+
+
+def call_at_next_level(op: Callable[..., Any], *arguments: Any) -> Any:
+    """For a Function's `forward`, which turns off the two modes that the outer levels need."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), below_autograd():
+        return op(*arguments)
+
+
+# While a transform is at work, even a plain tensor gives results whose values cannot be read.
+torch_func_disabled = torch._C._DisableFuncTorch
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that holds the data inside torch.func's wrappers. Axes of vmap come first."""
+    if not _functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor
+    inner = _functorch.get_unwrapped(tensor)
+    plain = unwrapped(inner)
+    if not _functorch.is_batchedtensor(tensor):
+        return plain
+    outer_axes = plain.dim() - inner.dim()
+    with torch_func_disabled():
+        return plain.movedim(outer_axes + _functorch.maybe_get_bdim(tensor), outer_axes)
+
+
+def storage_owner(tensor: Tensor) -> Tensor | None:
+    """The tensor whose storage holds this one's values, if there is one. It runs no operator."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+    return tensor if is_plain and torch._C._has_storage(tensor) else None
 
 
 # torch.compile and torch.export ------------------------------------------------------------------

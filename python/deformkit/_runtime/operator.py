@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deformkit._runtime.checks import ArgumentError, check_grad_output, check_length
+from deformkit._runtime.derivatives import Results, backward_of
 from deformkit._runtime.internals import (
     OpOverload,
     autocast_disabled,
@@ -16,7 +17,7 @@ from deformkit._runtime.internals import (
     is_tracing,
 )
 from deformkit._runtime.layout import Layout, is_channels_last
-from deformkit._runtime.portable import differentiate
+from deformkit._runtime.portable import backward_in_chunks
 from deformkit._runtime.schemas import differentiable_arguments
 
 # Makes a random tensor of the given sizes.
@@ -25,7 +26,7 @@ Noise = Callable[..., Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """All that sets one operator apart. `_registration.register` derives the rest.
+    """All that sets one operator apart. `registration.register` derives the rest.
 
     Its schemas, `name` and `name_backward`, stand in schemas.txt.
     The result has the first tensor's dtype. Each callable takes the forward operator's arguments.
@@ -39,6 +40,8 @@ class Operator:
     check: Callable[..., Layout]
     # The result in differentiable PyTorch operations, for checked arguments.
     portable: Callable[..., Tensor]
+    # How many values `portable` samples for one image, which decides the size of its chunks.
+    samples_per_image: Callable[..., int]
     # The result in operations that the ONNX exporters know.
     onnx: Callable[..., Tensor]
     # The forward pass's floating-point operations, given shapes in place of tensors, and the
@@ -83,12 +86,16 @@ class Operator:
         """The forward operator's fake rule."""
         return self.check(*arguments).allocate(arguments[0])
 
-    def empty_gradients(self, grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        """The backward operator's fake rule."""
+    def check_backward(self, grad_output: Tensor, *rest: Any) -> None:
         *arguments, output_mask = rest
         check_grad_output(self.name, grad_output, self.check(*arguments).sizes, arguments[0])
         names = self.tensor_names
         check_length(self.name, "output_mask", output_mask, len(names), ", ".join(names))
+
+    def empty_gradients(self, grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        """The backward operator's fake rule. A gradient that is not wanted has no elements."""
+        self.check_backward(grad_output, *rest)
+        *arguments, output_mask = rest
 
         def allocate(tensor: Tensor | None, wanted: bool) -> Tensor:
             if tensor is None or not wanted:
@@ -107,14 +114,52 @@ class Operator:
         """A stand-in for a native backward kernel."""
         results = self.empty_gradients(grad_output, *rest)
         with autograd_restored(), torch.no_grad():
-            *arguments, output_mask = map(_without_history, rest)
-            gradients = differentiate(
-                self.portable, arguments, output_mask, _without_history(grad_output)
-            )
+            gradients = self.portable_gradients(*map(_without_history, (grad_output, *rest)))
         for result, gradient in zip(results, gradients, strict=True):
             if gradient is not None:
                 result.copy_(gradient)
         return results
+
+    def portable_gradients(self, grad_output: Tensor, *rest: Any) -> Results:
+        """The backward operator in differentiable operations, with None for what is not wanted."""
+        self.check_backward(grad_output, *rest)
+        *arguments, output_mask = rest
+        backward = backward_of(self._portable_results, _padded(output_mask, arguments))
+        given, batched = (*arguments, grad_output), [*self._are_batched(arguments), True]
+        gradients = backward_in_chunks(backward, given, batched, self.samples_per_image(*arguments))
+        return gradients[: len(output_mask)]
+
+    def second_gradients(
+        self,
+        grad_output: Tensor,
+        arguments: Sequence[Any],
+        grad_gradients: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> Results:
+        """The backward operator's own backward pass, given a gradient or None for each result.
+
+        `wanted` and the results have an entry for `grad_output`, then one for each tensor.
+        """
+        output_mask = [gradient is not None for gradient in grad_gradients]
+        self.check_backward(grad_output, *arguments, output_mask)
+        # `first` takes (*arguments, grad_output), and `second` takes `grad_gradients` after those.
+        first = backward_of(self._portable_results, _padded(output_mask, arguments))
+        second = backward_of(first, [*_padded(wanted[1:], arguments), wanted[0]])
+        given, batched = (*arguments, grad_output, *grad_gradients), self._are_batched(arguments)
+        batched = [*batched, True, *batched[: len(grad_gradients)]]
+        found = backward_in_chunks(second, given, batched, self.samples_per_image(*arguments))
+        return found[-1], *found[: len(grad_gradients)]
+
+    def _portable_results(self, *arguments: Any) -> Results:
+        return (self.portable(*arguments),)
+
+    def _are_batched(self, arguments: Sequence[Any]) -> list[bool]:
+        return _padded([name in self.batched for name in self.tensor_names], arguments)
+
+
+def _padded(for_tensors: Sequence[bool], arguments: Sequence[Any]) -> list[bool]:
+    """Adds False for each option, so that there is an entry for every argument."""
+    return [*for_tensors, *[False] * (len(arguments) - len(for_tensors))]
 
 
 def _without_history(argument: Any) -> Any:

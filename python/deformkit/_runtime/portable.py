@@ -1,4 +1,4 @@
-"""What the operators' portable paths share: sampling, chunking and differentiation.
+"""What the operators' portable paths share: sampling and chunking.
 
 All is in plain PyTorch operations, so it runs on any device and has derivatives of every order.
 """
@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from deformkit._runtime.internals import autocast_disabled, is_in_forward_ad, is_in_torch_func
+from deformkit._runtime.derivatives import Function, Results, recomputed
 
 # Sampled values per chunk: 16 MiB in float32, of which autograd holds about one per corner.
-CHUNK_ELEMENTS = 2**22
+CHUNK_SAMPLES = 2**22
 # Beyond every image, and exact in both float32 and int64.
 _FAR = 2.0**60
 
@@ -30,6 +29,20 @@ def pixel_table(pixels: Tensor) -> Tensor:
     return torch.cat([rows.new_zeros(1, rows.shape[1]), rows])
 
 
+def locate(
+    length: int | Tensor, start: int | Tensor, shift: Tensor, edge_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Along one axis: the pixel at or before `start + shift`, the fraction, and if it is inside.
+
+    *Outside* is below -1, or at or above `length`. Exactly -1 is inside only with `edge_gradient`.
+    This copies src/core/sampling.h, as the portable path must run without the compiled library.
+    """
+    whole = torch.where(shift.abs() < _FAR, shift.detach(), -_FAR).floor()
+    cell, fraction = start + whole.long(), shift - whole
+    on_edge = cell == -1 if edge_gradient else (cell == -1) & (fraction > 0)
+    return cell, fraction, ((cell >= 0) | on_edge) & (cell < length)
+
+
 def sample(
     table: Tensor,
     first_row: Tensor,
@@ -40,7 +53,7 @@ def sample(
     mask: Tensor | None,
     edge_gradient: bool,
 ) -> Tensor:
-    """Interpolates at `base + offset` by the rules of src/core/sampling.h, and applies `mask`.
+    """Interpolates at `base + offset`, and applies `mask`. Outside it gives 0, and NaN for NaN.
 
     `size`, the integer `base` and `offset` have one entry per spatial axis. A sample's pixel number
     p (row-major) is row `first_row + p * row_step` of the pixels given to `pixel_table`. Everything
@@ -51,10 +64,8 @@ def sample(
     undefined = ~inside
     cells, fractions = [], []
     for length, start, shift in zip(size, base, offset, strict=True):
-        whole = torch.where(shift.abs() < _FAR, shift.detach(), -_FAR).floor()
-        cell, fraction = start + whole.long(), shift - whole
-        on_edge = cell == -1 if edge_gradient else (cell == -1) & (fraction > 0)
-        inside = inside & ((cell >= 0) | on_edge) & (cell < length)
+        cell, fraction, is_inside = locate(length, start, shift, edge_gradient)
+        inside = inside & is_inside
         undefined = undefined | shift.isnan()
         cells.append(cell)
         fractions.append(fraction)
@@ -80,59 +91,13 @@ def sample(
     return sum(terms, next(terms))
 
 
-def is_transformed(arguments: Sequence[object]) -> bool:
-    """Whether torch.func or forward AD is at work, which only plain operations can serve."""
-    if is_in_torch_func():
-        return True
-    return is_in_forward_ad() and any(
-        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
-        for argument in arguments
-    )
-
-
-def differentiate(
-    function: Callable[..., Tensor],
-    arguments: Sequence[Any],
-    wanted: Sequence[bool],
-    grad_output: Tensor,
-) -> list[Tensor | None]:
-    """The gradients of the wanted arguments, themselves differentiable if grad mode is on."""
-    places = [place for place, want in enumerate(wanted) if want and arguments[place] is not None]
-    if not places:
-        return [None] * len(wanted)
-
-    def of_wanted(*tensors: Tensor) -> Tensor:
-        replaced = dict(zip(places, tensors, strict=True))
-        return function(*(replaced.get(place, value) for place, value in enumerate(arguments)))
-
-    sources = [arguments[place] for place in places]
-    create_graph = torch.is_grad_enabled()
-    with autocast_disabled():
-        if is_in_torch_func():
-            found = torch.func.vjp(of_wanted, *sources)[1](grad_output)
-        else:
-            with torch.enable_grad():
-                # Fresh views, or a tensor that feeds another argument would get that share twice.
-                sources = [source.view_as(source).requires_grad_() for source in sources]
-                output = of_wanted(*sources)
-            found = torch.autograd.grad(output, sources, grad_output, create_graph=create_graph)
-    gradients = dict(zip(places, found, strict=True))
-    return [gradients.get(place) for place in range(len(wanted))]
-
-
-class _Recomputed(torch.autograd.Function):
-    """Saves a chunk's inputs in place of its samples."""
-
-    @staticmethod
-    def forward(ctx: Any, function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
-        ctx.function = function
-        ctx.save_for_backward(*tensors)
-        return function(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        wanted = ctx.needs_input_grad[1:]
-        return None, *differentiate(ctx.function, ctx.saved_tensors, wanted, grad_output)
+def _items_per_chunk(items: int, samples_per_item: int) -> int | None:
+    """None if all go in one chunk."""
+    samples = items * samples_per_item
+    # Traced sizes are symbols or tensors, and a loop over them would fix them.
+    if not isinstance(samples, int) or samples <= CHUNK_SAMPLES or items == 1:
+        return None
+    return max(CHUNK_SAMPLES // samples_per_item, 1)
 
 
 def in_chunks(
@@ -140,20 +105,54 @@ def in_chunks(
     shared: Sequence[Tensor | None],
     split: Sequence[Tensor | None],
     axis: int,
-    elements_per_item: int,
+    samples_per_item: int,
 ) -> Tensor:
-    """`function(*shared, *split)`, computed in pieces along `axis` of `split` and of the result.
+    """`function(*shared, *split)`, computed in chunks along `axis` of `split` and of the result.
 
-    Whatever needs a gradient must be among the arguments, not captured by `function`.
+    Every tensor that `function` uses must be among the arguments.
     """
     items = next(tensor.shape[axis] for tensor in split if tensor is not None)
-    elements = items * elements_per_item
-    # Traced sizes are symbols or tensors, and a loop over them would fix them.
-    if not isinstance(elements, int) or elements <= CHUNK_ELEMENTS or items == 1:
+    step = _items_per_chunk(items, samples_per_item)
+    if step is None:
         return function(*shared, *split)
-    step = max(CHUNK_ELEMENTS // elements_per_item, 1)
-    pieces = [itertools.repeat(None) if t is None else t.split(step, axis) for t in split]
-    chunks = [(*shared, *chunk) for chunk in zip(*pieces, strict=False)]
-    if torch.is_grad_enabled() and not is_transformed(chunks[0]):
-        return torch.cat([_Recomputed.apply(function, *chunk) for chunk in chunks], axis)
-    return torch.cat([function(*chunk) for chunk in chunks], axis)
+    columns = [itertools.repeat(None) if t is None else t.split(step, axis) for t in split]
+    outputs = [
+        recomputed(lambda *arguments: (function(*arguments),), *shared, *chunk)[0]
+        for chunk in zip(*columns, strict=False)
+    ]
+    return torch.cat(outputs, axis)
+
+
+def backward_in_chunks(
+    backward: Function, arguments: Sequence[Any], batched: Sequence[bool], samples_per_image: int
+) -> Results:
+    """`backward(*arguments)`, a few images at a time. Result i is the gradient of argument i.
+
+    `batched` says which arguments have the batch as their first axis, as the first one must.
+    The gradients of the others are summed over the chunks.
+    """
+    images = arguments[0].shape[0]
+    step = _items_per_chunk(images, samples_per_image)
+    if step is None:
+        return recomputed(backward, *arguments)
+    totals: dict[int, Tensor] = {}
+    for start in range(0, images, step):
+        chunk = [
+            argument[start : start + step] if is_batched and argument is not None else argument
+            for argument, is_batched in zip(arguments, batched, strict=True)
+        ]
+        gradients = recomputed(backward, *chunk)
+        for place, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            if not batched[place]:
+                totals[place] = widened(gradient) + totals.get(place, 0)
+                continue
+            # Filled in place, as torch.cat would hold every gradient twice.
+            if place not in totals:
+                totals[place] = gradient.new_empty(arguments[place].shape)
+            totals[place].narrow(0, start, len(gradient)).copy_(gradient)
+    return tuple(
+        totals[place].to(arguments[place].dtype) if place in totals else None
+        for place in range(len(gradients))
+    )

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from deformkit._runtime import autograd, cuda, schemas
+from deformkit._runtime.checks import check_storage
 from deformkit._runtime.internals import key_skipper, scoped_library
 from deformkit._runtime.library import load_library, warn_if_kernels_expected
 from deformkit._runtime.operator import Operator
@@ -82,14 +83,20 @@ def autocast_dtype(tensor: Tensor, device_type: str) -> torch.dtype:
 
 
 def _autocast_kernel(operator: Operator, device_type: str) -> Callable[..., Any]:
-    op, places = operator.forward_op, operator.places(operator.autocast)
+    op, names = operator.forward_op, operator.tensor_names
+    places = operator.places(operator.autocast)
     below_autocast = key_skipper(_AUTOCAST_KEYS[device_type])
 
     def kernel(*given: Any) -> Any:
         arguments = list(given)
         for place in places:
-            if (tensor := given[place]) is not None:
-                arguments[place] = tensor.to(autocast_dtype(tensor, device_type))
+            tensor = given[place]
+            if (
+                tensor is not None
+                and (dtype := autocast_dtype(tensor, device_type)) != tensor.dtype
+            ):
+                check_storage(operator.name, names[place], tensor)
+                arguments[place] = tensor.to(dtype)
         try:
             with below_autocast():
                 return op(*arguments)
@@ -123,6 +130,9 @@ def _forward_vmap(operator: Operator) -> Callable[..., tuple[Any, Any]]:
     op, batched = operator.forward_op, operator.places(operator.batched)
 
     def rule(info: Any, in_dims: Sequence[Any], *given: Any) -> tuple[Any, Any]:
+        for name, tensor in zip(operator.tensor_names, given, strict=False):
+            if tensor is not None:
+                check_storage(operator.name, name, tensor)
         if any(isinstance(dim, int) and place not in batched for place, dim in enumerate(in_dims)):
             return _map_one_by_one(op, info, in_dims, *given)
         # The mapped axis joins the batch, and one call does it all.

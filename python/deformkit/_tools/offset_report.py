@@ -12,7 +12,7 @@ from deformkit._gather.portable import tap_anchors, window_origins
 from deformkit._runtime.checks import fail
 from deformkit._runtime.geometry import Geometry
 from deformkit._runtime.internals import TorchDispatchMode, is_scripted
-from deformkit._runtime.portable import widened
+from deformkit._runtime.portable import locate, widened
 from deformkit._tools.points import positions
 from deformkit._tools.table import Table, as_text
 
@@ -104,7 +104,10 @@ def _summary(name: str, images: Iterator[_Samples]) -> LayerOffsets:
         finite = shifts.isfinite()
         # In float64, as the square of a runaway offset overflows float32.
         lengths = shifts[finite.all(-1)].cpu().double().norm(dim=-1)
-        beyond = ((points <= -1) | (points >= torch.as_tensor(input_size).to(points))).any(-1)
+        size = torch.as_tensor(input_size, device=points.device)
+        # A sample at exactly -1 touches no pixel, and a NaN is counted apart.
+        is_inside = locate(size, 0, points, edge_gradient=False)[2]
+        beyond = ~(is_inside | points.isnan()).all(-1)
         samples += beyond.numel()
         finite_samples += lengths.numel()
         outside += int(beyond.sum())

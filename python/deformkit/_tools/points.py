@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from deformkit._conv.portable import tap_positions
 from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
 from deformkit._runtime.checks import check_tensor, fail, shape_text
 from deformkit._runtime.geometry import extent_text
@@ -33,16 +34,9 @@ def positions(
     """`sampling_points` for checked arguments. Only the first `len(kernel)` paddings matter."""
     rank, size = len(kernel), offset.shape[2:]
     shifts = widened(offset).unflatten(1, (-1, math.prod(kernel), rank)).movedim(3, -1)
-
-    def grid(lengths: Sequence[int], steps: Sequence[int]) -> Tensor:
-        axes = [
-            torch.arange(length, device=offset.device) * step
-            for length, step in zip(lengths, steps, strict=True)
-        ]
-        return torch.stack(torch.meshgrid(axes, indexing="ij"), -1)
-
-    taps = grid(kernel, dilation).view(-1, *[1] * rank, rank)
-    return shifts + (taps + grid(size, stride) - taps.new_tensor(padding[:rank]))
+    pixels = torch.arange(math.prod(size), device=offset.device)
+    taps = torch.stack(tap_positions(pixels, size, kernel, stride, padding, dilation), -1)
+    return shifts + taps.transpose(0, 1).unflatten(1, size)
 
 
 def sampling_points(

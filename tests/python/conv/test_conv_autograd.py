@@ -28,7 +28,7 @@ def test_second_derivatives(device, rank):
 
 
 def test_second_derivatives_through_chunks(device, monkeypatch):
-    monkeypatch.setattr(portable, "CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(portable, "CHUNK_SAMPLES", 200)
     call = double_call(2, device)
     assert torch.autograd.gradgradcheck(
         call.function, call.leaves(), fast_mode=True, nondet_tol=1e-12

@@ -2,6 +2,8 @@
 
 import importlib
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -9,9 +11,6 @@ from torch import nn
 from conv_cases import RANKS, layer_input, make_call, packed_layer, small_call
 from deformkit import DeformConv2d
 from support import assert_near, jit
-
-# A machine that only checks the GPU kernels need not have these.
-onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
@@ -97,6 +96,38 @@ def test_an_opset_that_is_too_old_is_refused(tmp_path, rank, least, dynamo):
     model, options = packed_layer(rank).eval(), {"opset_version": least - 1, "dynamo": dynamo}
     with pytest.raises(RuntimeError, match=f"Pass opset_version={least} or later"):
         export(model, (layer_input(rank),), tmp_path, **options)
+
+
+@both_exporters
+@pytest.mark.parametrize("layer", ["1d", "2d", "packed 3d"])
+def test_bfloat16_needs_opset_22(tmp_path, layer, dynamo):
+    if layer == "packed 3d":
+        model, inputs = packed_layer(3).bfloat16(), (layer_input(3).bfloat16(),)
+    else:
+        model = CallModel(small_call(int(layer[0]), dtype=torch.bfloat16))
+        inputs = tuple(model.given.values())
+    with pytest.raises(RuntimeError, match="in bfloat16 .* Pass opset_version=22 or later"):
+        export(model.eval(), inputs, tmp_path, opset_version=20, dynamo=dynamo)
+    if dynamo:
+        export(model, inputs, tmp_path, opset_version=22)
+
+
+def test_bfloat16_in_3d_is_widened_and_needs_no_later_opset(tmp_path):
+    model = CallModel(small_call(3, dtype=torch.bfloat16)).eval()
+    path = export(model, tuple(model.given.values()), tmp_path, opset_version=20)
+    assert "GridSample" in node_types(path)
+
+
+@both_exporters
+@pytest.mark.parametrize(("bias", "mask"), [(False, False), (True, False), (False, True)])
+def test_no_input_of_the_node_has_an_empty_name(tmp_path, bias, mask, dynamo):
+    call = small_call(2, bias=bias, mask=mask)
+    model = CallModel(call).eval()
+    path = export(model, tuple(model.given.values()), tmp_path, dynamo=dynamo)
+    (node,) = [node for node in onnx.load(path).graph.node if node.op_type == "DeformConv"]
+    assert all(node.input)
+    assert len(node.input) == (5 if mask else 3 + bias)
+    call.check({"output": run(path, *model.given.values())})
 
 
 def test_a_program_that_was_exported_earlier(tmp_path):

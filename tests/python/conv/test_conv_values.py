@@ -127,13 +127,13 @@ def test_gradcheck(backend, device, rank):
 @pytest.mark.parametrize("rank", RANKS)
 @pytest.mark.parametrize("chunk", [50, 1500])
 def test_portable_path_works_in_chunks(device, monkeypatch, rank, chunk):
-    monkeypatch.setattr(portable, "CHUNK_ELEMENTS", chunk)
+    monkeypatch.setattr(portable, "CHUNK_SAMPLES", chunk)
     with force_portable():
         make_call(device, size=(3, 4, 2)[:rank], batch=5, kernel=2).check()
 
 
 def test_portable_path_keeps_no_samples_for_its_backward_pass(device, monkeypatch):
-    monkeypatch.setattr(portable, "CHUNK_ELEMENTS", 4000)
+    monkeypatch.setattr(portable, "CHUNK_SAMPLES", 4000)
     call = make_call(device, channels=16, size=(12, 12))
     leaves, saved = call.leaves(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda _: 0):

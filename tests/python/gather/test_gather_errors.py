@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deformkit
+from deformkit._gather.portable import portable_attention
 from gather_cases import AGGREGATE, ATTENTION, aggregate_call, attention_call
 
 
@@ -118,13 +119,33 @@ def test_shapes_in_every_form(backend, device):
 
 
 @pytest.mark.parametrize("wrong", [[[4, 6], [3, 3]], [[-4, -6], [3, 2]], [[2**32, 2**32], [5, 6]]])
-def test_wrong_shapes_that_the_host_cannot_read_give_nan(device, wrong):
-    value, locations, weights = attention_call(device).tensors
-    levels = torch.tensor(wrong, device=device)
+def test_wrong_shapes_under_torch_func(device, wrong):
+    call = attention_call(device)
+    value, locations, weights = call.tensors
+    right = torch.tensor(call.options["spatial_shapes"])
 
-    def attend(value):
+    def attend(value, levels):
         return deformkit.multi_scale_deform_attn(value, levels, locations, weights)
 
-    assert torch.func.vjp(attend, value)[0].isnan().all()
+    def by_vjp(levels):
+        return torch.func.vjp(lambda value: attend(value, levels + 0), value)[0]
+
+    def by_jvp(levels):
+        return torch.func.jvp(lambda value: attend(value, levels + 0), (value,), (value,))[0]
+
+    for transform in (by_vjp, by_jvp):
+        call.check({"output": transform(right)})
+        with pytest.raises(RuntimeError, match=f"{ATTENTION}: spatial_shapes (covers|makes)"):
+            transform(torch.tensor(wrong))
+        with pytest.raises(RuntimeError, match=f"{ATTENTION}: spatial_shapes (covers|makes)"):
+            torch.vmap(transform, in_dims=2)(torch.stack([right, torch.tensor(wrong)], 2))
+        if device.type == "cuda":
+            # The host cannot read these without waiting for the GPU.
+            assert transform(torch.tensor(wrong, device=device)).isnan().all()
     if device.type == "cuda":
-        assert attend(value).isnan().all()
+        assert attend(value, torch.tensor(wrong, device=device)).isnan().all()
+
+
+def test_the_portable_path_gives_nan_for_wrong_shapes_that_nobody_could_read():
+    wrong = torch.tensor([[4, 6], [3, 3]])
+    assert portable_attention(*attention_call().tensors, wrong, [], True).isnan().all()

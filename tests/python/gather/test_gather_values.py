@@ -183,7 +183,7 @@ def test_concurrent_callers(device, variant):
 
 @every_variant
 def test_the_portable_path_in_chunks(device, variant, monkeypatch):
-    monkeypatch.setattr(portable, "CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(portable, "CHUNK_SAMPLES", 200)
     with force_portable():
         make_call(variant, device).check()
 

@@ -27,7 +27,7 @@ def _misaligned(tensor):
     return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
 
 
-def _freed(tensor, start):
+def freed(tensor, start):
     """As FSDP leaves a parameter between its uses."""
     flat = tensor.new_zeros(start + tensor.numel())
     view = flat[start:].view(tensor.shape)
@@ -70,8 +70,8 @@ LAST_TENSOR_SPOILERS = {
     "another device": lambda tensor: tensor.to("meta" if tensor.is_cpu else "cpu"),
     "sparse": lambda tensor: tensor.float().to_sparse(),
     "misaligned": _misaligned,
-    "freed": lambda tensor: _freed(tensor, 0),
-    "freed slice": lambda tensor: _freed(tensor, 1024),
+    "freed": lambda tensor: freed(tensor, 0),
+    "freed slice": lambda tensor: freed(tensor, 1024),
     "array": lambda tensor: tensor.cpu().float().numpy(),
 }
 ANY_SPOILERS = {repr(value): lambda _, value=value: value for value in (None, 3, "all", [])}

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.testing import assert_close
 
@@ -128,9 +129,7 @@ def test_report_sees_functions_other_ranks_and_repeated_calls():
 
 
 def test_report_sees_torchvisions_layer():
-    layer = pytest.importorskip("torchvision").ops.DeformConv2d(
-        1, 1, 1, stride=(1, 2), padding=(1, 0)
-    )
+    layer = torchvision.ops.DeformConv2d(1, 1, 1, stride=(1, 2), padding=(1, 0))
     (entry,) = offset_report(layer, torch.ones(1, 1, 2, 8), torch.zeros(1, 2, 4, 4))
     assert entry.outside_share == 0.5
 
