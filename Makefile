@@ -81,9 +81,28 @@ test-cpp: install-for-tests
 	$(CTEST) --test-dir $(BUILD)
 
 # The workers share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 4
+# With a GPU, the tests that take a device run a second time, on it.
 .PHONY: test-python
 test-python: install-for-tests
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(if $(and $(GPU_ARCHS),$(filter-out OFF,$(CUDA))),$(PYTEST) -p gpu_selection --device cuda $(ARGS))
+
+OLDEST := $(abspath build/oldest-torch)
+$(OLDEST)/.created: pyproject.toml $(VENV)/.created
+	$(PYTHON) -m venv --without-pip $(OLDEST)
+	$(BIN)/python -m pip --python $(OLDEST)/bin/python install --quiet --no-compile --group oldest-torch
+	@touch $@
+
+# The tests that lean most on PyTorch's internals, with the very libraries that `make test` built.
+OLDEST_TESTS := saved test_package.py conv/test_conv_autograd.py conv/test_conv_modules.py \
+  runtime/test_derivatives.py runtime/test_freed_storage.py gather/test_gather_features.py
+.PHONY: test-oldest-torch
+test-oldest-torch: install-for-tests $(OLDEST)/.created ## Run a part of the tests on PyTorch 2.10
+	rm -rf $(OLDEST)/package && mkdir $(OLDEST)/package && cp -r python/deformkit $(OLDEST)/package
+	cp $(VENV)/lib/python*/site-packages/deformkit/*.so $(OLDEST)/package/deformkit
+	PYTHONPATH=$(OLDEST)/package $(OLDEST)/bin/python -m pytest -k 'not onnx' \
+	  $(addprefix tests/python/,$(OLDEST_TESTS)) $(ARGS)
 
 .PHONY: test-large
 test-large: install-for-tests ## Run the tests that take minutes or many GiB
@@ -186,12 +205,14 @@ rehearse-gpu: $(call packages,test) ## Run every step of tools/gpu_check.sh that
 	  tools/gpu_check.sh build/gpu-rehearsal --rehearse $(ARGS)
 
 .PHONY: lint
-lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
+lint: lint-python lint-cpp ## Run ruff, the import checks, mypy, clang-format and clang-tidy
 
 .PHONY: lint-python
 lint-python: $(call packages,lint)
 	ruff check
 	ruff format --check
+	PYTHONPATH=python lint-imports --no-logo --no-cache
+	$(BIN)/python tools/check_internals.py
 	mypy
 
 .PHONY: lint-cpp
@@ -208,7 +229,7 @@ format: $(call packages,lint) ## Format every source file
 	@clang-format -i $(CPP_SOURCES)
 
 .PHONY: check-all
-check-all: lint test test-large test-mmcv ## Run the linters and all the tests above
+check-all: lint test test-oldest-torch test-large test-mmcv ## Run the linters and all the tests above
 check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
 check-all: test-cuda-archs test-cuda-old rehearse-gpu
 

@@ -11,7 +11,7 @@ from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3
 from deformkit._conv.layers import DeformConvBase, Device, check_count, check_divides
 from deformkit._runtime.arguments import Padding, PerAxis
 from deformkit._runtime.checks import ArgumentError, fail
-from deformkit._runtime.internals import is_scripting, is_tracing
+from deformkit._runtime.internals import assume_constant_result, is_scripting, is_tracing
 from deformkit._runtime.onnx import is_exporting_onnx, require_opset
 
 _Layer = TypeVar("_Layer", bound="_PackedDeformConv")
@@ -52,9 +52,11 @@ class _Predictor(nn.Module):
         return maps[:, : self.offset_channels], 2 * maps[:, self.offset_channels :].sigmoid()
 
 
-def _check_onnx_opset(source: Tensor, rank: int) -> None:
+# The exporter falls back to torch.compile's tracer, which would take `is_exporting_onnx` for False.
+@assume_constant_result
+def _check_onnx_opset(dtype: torch.dtype, rank: int) -> None:
     """PyTorch's exporters would write the predictor as a node that the opset does not have."""
-    if source.dtype == torch.bfloat16 and is_exporting_onnx():
+    if dtype == torch.bfloat16 and is_exporting_onnx():
         require_opset(f"PackedDeformConv{rank}d", "Conv in bfloat16", 22)
 
 
@@ -62,7 +64,7 @@ def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int
     """The predictor's input. Its own errors would speak of a convolution unknown to the user."""
     source = input if guide is None else guide
     if not is_scripting():
-        _check_onnx_opset(source, rank)
+        _check_onnx_opset(source.dtype, rank)
     if is_tracing():
         return source
     layer, name = f"PackedDeformConv{rank}d", "input" if guide is None else "guide"

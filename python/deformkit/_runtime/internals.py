@@ -146,6 +146,7 @@ def assume_constant_result(function: _Function) -> _Function:
 
 
 # Modules -----------------------------------------------------------------------------------------
+# `compat` also overrides `_version` and `_load_from_state_dict`, which are meant for subclasses.
 
 
 def has_hooks(module: nn.Module) -> bool:
