@@ -88,20 +88,20 @@ test-python: install-for-tests
 	$(PYTEST) $(ARGS)
 	$(if $(and $(GPU_ARCHS),$(filter-out OFF,$(CUDA))),$(PYTEST) -p gpu_selection --device cuda $(ARGS))
 
-OLDEST := $(abspath build/oldest-torch)
-$(OLDEST)/.created: pyproject.toml $(VENV)/.created
-	$(PYTHON) -m venv --without-pip $(OLDEST)
-	$(BIN)/python -m pip --python $(OLDEST)/bin/python install --quiet --no-compile --group oldest-torch
+OLDEST := build/oldest-torch
+$(OLDEST)/.created:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile 'torch==2.10.*' numpy pytest
 	@touch $@
 
 # The tests that lean most on PyTorch's internals, with the very libraries that `make test` built.
-OLDEST_TESTS := saved test_package.py conv/test_conv_autograd.py conv/test_conv_modules.py \
+OLDEST_TESTS := saved test_package.py conv/test_conv_autograd.py conv/test_conv_errors.py \
   runtime/test_derivatives.py runtime/test_freed_storage.py gather/test_gather_features.py
 .PHONY: test-oldest-torch
 test-oldest-torch: install-for-tests $(OLDEST)/.created ## Run a part of the tests on PyTorch 2.10
 	rm -rf $(OLDEST)/package && mkdir $(OLDEST)/package && cp -r python/deformkit $(OLDEST)/package
 	cp $(VENV)/lib/python*/site-packages/deformkit/*.so $(OLDEST)/package/deformkit
-	PYTHONPATH=$(OLDEST)/package $(OLDEST)/bin/python -m pytest -k 'not onnx' \
+	PYTHONPATH=$(abspath $(OLDEST))/package $(OLDEST)/bin/python -m pytest -k 'not onnx' \
 	  $(addprefix tests/python/,$(OLDEST_TESTS)) $(ARGS)
 
 .PHONY: test-large

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 PACKAGE = Path(__file__).resolve().parents[1] / "python/deformkit"
 HOME = "_runtime/internals.py"
 PRIVATE = re.compile(r"_(?!_)\w+")
@@ -13,7 +15,14 @@ PRIVATE = re.compile(r"_(?!_)\w+")
 UNSTABLE = re.compile(
     r"torch\.(jit|fx\.experimental|onnx\.(utils|symbolic_\w+|\w+_custom_op_symbolic))\b"
 )
-NAMED_TUPLE_MEMBERS = {"_asdict", "_fields", "_replace"}
+# An object's type is not known here, so its private members are recognised by their names.
+OBJECTS = (
+    torch.nn.Module(),
+    torch.empty(0),
+    torch.ops.aten.add.Tensor,
+    torch.library.Library("aten", "IMPL"),
+)
+PRIVATE_MEMBERS = {name for thing in OBJECTS for name in dir(thing) if PRIVATE.fullmatch(name)}
 
 
 def imported_names(tree: ast.AST) -> Iterator[tuple[int, str, str]]:
@@ -54,8 +63,7 @@ def internals_in(tree: ast.AST, our_names: set[str]) -> Iterator[tuple[int, str]
         if root in imports:
             if is_internal(path := f"{imports[root]}.{rest}"):
                 yield node.lineno, path
-        # An object's type is unknown here, so a private member that we never define is suspect.
-        elif PRIVATE.fullmatch(node.attr) and node.attr not in our_names | NAMED_TUPLE_MEMBERS:
+        elif node.attr in PRIVATE_MEMBERS - our_names:
             yield node.lineno, node.attr
 
 

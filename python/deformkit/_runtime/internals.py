@@ -5,7 +5,7 @@ A new PyTorch that renames one breaks this file and no other. tools/check_intern
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.onnx
@@ -191,7 +191,7 @@ def register_symbolic(op: str, symbolic: Callable[..., Any]) -> Callable[[], Non
     return lambda: torch.onnx.unregister_custom_op_symbolic(op, _FIRST_OPSET)
 
 
-def traced_constant(value: Any, kind: str) -> Any:
+def traced_constant(value: Any, kind: Literal["i", "is", "b"]) -> Any:
     """The Python value of a constant: `kind` is "i" for an integer, "is" for a list, "b" a bool."""
     return torch.onnx.symbolic_helper._parse_arg(value, kind)
 

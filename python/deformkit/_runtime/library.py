@@ -1,11 +1,10 @@
 """Finds and loads the compiled libraries, and reports it when a device has to do without."""
 
+import sys
 import warnings
 from pathlib import Path
 
 import torch
-
-import deformkit
 
 _load_failures: dict[str, str] = {}
 _warned_devices: set[str] = set()
@@ -19,7 +18,8 @@ def load_library(device_type: str) -> bool:
     """Loads the kernels for "cpu" or "cuda". A failure is reported when they are first missed."""
     name = f"libdeformkit_{device_type}.so"
     # An editable install keeps the sources and the libraries in different folders.
-    paths = [path for folder in deformkit.__path__ if (path := Path(folder, name)).is_file()]
+    folders = sys.modules["deformkit"].__path__
+    paths = [path for folder in folders if (path := Path(folder, name)).is_file()]
     if not paths:
         _load_failures[device_type] = f"this installation lacks {name}: reinstall deformkit"
         return False

@@ -64,8 +64,9 @@ class OperatorLog(TorchDispatchMode):
 
 
 def run_python(code, *arguments):
-    """Runs `code` in a new process that can import the tests' helpers, and returns its output."""
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    """Returns the output of `code`, run in a new process that can import tests and helpers."""
+    folders = [path for path in sys.path if Path(path).resolve().is_relative_to(ROOT / "tests")]
+    paths = [*folders, *filter(None, [os.environ.get("PYTHONPATH")])]
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},

@@ -1,4 +1,7 @@
-"""The examples run from any folder, and do what they say."""
+"""The examples run from any folder, and do what they say.
+
+conv/test_conv_pytorch.py runs train_distributed.py.
+"""
 
 import re
 import subprocess
@@ -10,8 +13,6 @@ from support import ROOT
 
 EXAMPLES = ROOT / "examples"
 
-pytestmark = pytest.mark.large
-
 
 def output_of(example, folder, *arguments):
     command = [sys.executable, EXAMPLES / example, *arguments]
@@ -20,11 +21,16 @@ def output_of(example, folder, *arguments):
     return run.stdout
 
 
+def test_the_demo_runs(tmp_path):
+    assert "Saved the views" in output_of("align_views.py", tmp_path, "--steps", "2")
+    assert (tmp_path / "demo.png").stat().st_size > 100_000
+
+
+@pytest.mark.large
 def test_the_demo_aligns_views_that_a_plain_convolution_cannot(tmp_path):
     printed = output_of("align_views.py", tmp_path, "--steps", "100")
     deformable, plain = map(float, re.search(r"^ +100 +(\S+) +(\S+)$", printed, re.M).groups())
     assert deformable < plain / 2
-    assert (tmp_path / "demo.png").stat().st_size > 100_000
 
 
 def test_conversion_keeps_the_accuracy_and_fine_tuning_raises_it(tmp_path):
