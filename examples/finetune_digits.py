@@ -96,15 +96,16 @@ def save_picture(path: Path, model: nn.Sequential, digit: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=5, help="of each of the three trainings")
+    parser.add_argument("--digits", type=int, default=3500, help="the most to train on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, help="a PNG to draw one layer's work in")
     arguments = parser.parse_args()
-    if arguments.epochs < 1:
-        parser.error("--epochs must be at least 1")
+    if min(arguments.epochs, arguments.digits) < 1:
+        parser.error("--epochs and --digits must be at least 1")
 
     torch.manual_seed(arguments.seed)
     images, labels = load_digits()
-    training = images[TEST_DIGITS:], labels[TEST_DIGITS:]
+    training = images[TEST_DIGITS:][: arguments.digits], labels[TEST_DIGITS:][: arguments.digits]
     test = distort(images[:TEST_DIGITS]), labels[:TEST_DIGITS]
 
     def report(stage: str, model: nn.Module) -> None:

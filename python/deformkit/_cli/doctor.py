@@ -1,4 +1,4 @@
-"""Check this installation, and say how to cure each problem.
+"""Check this installation, and say how to fix each problem.
 
 It lists the versions, the compiled libraries, the instruction set and the GPUs, and compares each
 device's kernels with the portable path. The exit status is 1 if there is a problem.
@@ -35,7 +35,7 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 class _Finding(NamedTuple):
     topic: str
     text: str
-    cure: str | None = None  # Only a problem has one.
+    fix: str | None = None  # Only a problem has one.
 
 
 def _versions() -> Iterator[_Finding]:
@@ -70,7 +70,7 @@ def _self_test(device: str) -> _Finding:
             warnings.simplefilter("error", FallbackWarning)
             mismatch = _first_mismatch(device)
     except FallbackWarning as warning:
-        return _Finding(topic, str(warning), f"Mend that cause. If it names no cure: {_REINSTALL}")
+        return _Finding(topic, str(warning), f"Remove that cause. Failing that: {_REINSTALL}")
     except RuntimeError as error:
         return _Finding(
             topic, str(error), f"If the device is busy or full, free it. If not: {report}"
@@ -131,10 +131,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     problems = 0
     for check in (_versions, _cpu, _gpus, _libraries):
-        for topic, text, cure in check():
-            print(f"{topic:<18} {'PROBLEM: ' if cure else ''}{text}", flush=True)
-            if cure:
-                print(f"{'':<18} Cure: {cure}")
+        for topic, text, fix in check():
+            print(f"{topic:<18} {'PROBLEM: ' if fix else ''}{text}", flush=True)
+            if fix:
+                print(f"{'':<18} Fix: {fix}")
                 problems += 1
     print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     return int(problems > 0)

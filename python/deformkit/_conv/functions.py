@@ -28,6 +28,7 @@ def _samples_per_image(input: Tensor, offset: Tensor, weight: Tensor, *_: Any) -
 
 
 def _backward_passes(output_mask: Sequence[bool]) -> int:
+    """One product gives the samples' gradient, and another the weight's."""
     input, offset, weight, _, mask = output_mask
     return (input or offset or mask) + weight
 
@@ -48,7 +49,8 @@ def _operator(rank: int) -> Operator:
     )
 
 
-# These take the operators' own arguments, so they also serve padding that differs by side.
+# Each is an `entry_point` of _runtime/autograd.py. They take the arguments of the operators'
+# schemas, so they also serve padding that differs by side.
 call_conv1d, call_conv2d, call_conv3d = (register(_operator(rank)) for rank in (1, 2, 3))
 
 
@@ -104,6 +106,12 @@ def deform_conv2d(
 
     Returns:
         (batch, out_channels, out_height, out_width), channels-last if the input or the weight is.
+
+    Example:
+        >>> input, weight = torch.randn(1, 4, 8, 8), torch.randn(6, 4, 3, 3)
+        >>> offset = torch.zeros(1, 2 * 9, 8, 8)  # With zeros, this is an ordinary convolution.
+        >>> deform_conv2d(input, offset, weight, padding=1).shape
+        torch.Size([1, 6, 8, 8])
     """
     options = conv_options("deform_conv2d", 2, weight, stride, padding, dilation)
     if is_scripting():

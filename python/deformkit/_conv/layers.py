@@ -105,7 +105,16 @@ class DeformConv1d(DeformConvBase):
 
 
 class DeformConv2d(DeformConvBase):
-    """A layer around `deform_conv2d`, with the arguments and state dict of torchvision's."""
+    """A layer around `deform_conv2d`, with the arguments and state dict of torchvision's.
+
+    The caller predicts `offset` and the optional `mask`, whose shapes `deform_conv2d` gives.
+
+    Example:
+        >>> layer, predictor = DeformConv2d(4, 6, 3, padding=1), nn.Conv2d(4, 2 * 9, 3, padding=1)
+        >>> input = torch.randn(1, 4, 8, 8)
+        >>> layer(input, predictor(input)).shape
+        torch.Size([1, 6, 8, 8])
+    """
 
     _rank = 2
 

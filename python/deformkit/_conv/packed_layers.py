@@ -212,6 +212,11 @@ class PackedDeformConv2d(_PackedDeformConv):
 
     They come from `guide`, which has `guide_channels` and the input's size, or else from the input.
     The predictor starts at zero and the mask is 2 * sigmoid, so a fresh layer equals an nn.Conv2d.
+    Each of the `offset_groups` equal parts of the input's channels has its own offsets and mask.
+
+    Example:
+        >>> PackedDeformConv2d(4, 6, 3, padding=1)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 6, 8, 8])
     """
 
     _rank = 2

@@ -1,4 +1,7 @@
-"""The convolution's shape rule. It mirrors src/core/conv_shape.cpp, which cannot take symbols."""
+"""The convolution's shape rule: which calls are valid, and the layout of their result.
+
+It copies src/core/conv_shape.cpp, which cannot take the symbolic sizes of fake tensors.
+"""
 
 import math
 from collections.abc import Sequence

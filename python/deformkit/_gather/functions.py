@@ -128,6 +128,11 @@ def deform_aggregate2d(
 
     Returns:
         (batch, out_height, out_width, channels).
+
+    Example:
+        >>> offset, mask = torch.zeros(1, 8, 8, 2 * 9), torch.full((1, 8, 8, 9), 1 / 9)  # A blur.
+        >>> deform_aggregate2d(torch.randn(1, 8, 8, 4), offset, mask, 3, padding=1).shape
+        torch.Size([1, 8, 8, 4])
     """
     op = "deform_aggregate2d"
     kernel = per_axis(op, "kernel_size", kernel_size, 2)
@@ -188,6 +193,12 @@ def multi_scale_deform_attn(
 
     Returns:
         (batch, queries, heads * channels).
+
+    Example:
+        >>> value = torch.randn(1, 8 * 8 + 4 * 4, 2, 16)  # Two levels and two heads.
+        >>> locations, weights = torch.rand(1, 5, 2, 2, 4, 2), torch.rand(1, 5, 2, 2, 4)
+        >>> multi_scale_deform_attn(value, [(8, 8), (4, 4)], locations, weights).shape
+        torch.Size([1, 5, 32])
     """
     tensors = (value, sampling_locations, attention_weights)
     shapes: Tensor | None = None

@@ -1,4 +1,7 @@
-"""The shape rules of aggregation and attention. They mirror src/core/gather_shape.cpp."""
+"""The shape rules of aggregation and attention.
+
+They copy src/core/gather_shape.cpp, which cannot take the symbolic sizes of fake tensors.
+"""
 
 from collections.abc import Sequence
 

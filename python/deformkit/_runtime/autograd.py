@@ -132,6 +132,7 @@ def entry_point(operator: Operator, kernel: Callable[..., Tensor]) -> Callable[.
         if is_dynamo_compiling():
             return op(*arguments)
         try:
+            # Tensor subclasses and tracers must see the operator, and ONNX exporters its ONNX form.
             if has_torch_function(arguments) or is_tracer_on():
                 return operator.onnx(*arguments) if is_exporting_onnx() else op(*arguments)
             if not getattr(arguments[0], "is_cpu", False) or is_autocasting() or is_in_torch_func():

@@ -31,7 +31,7 @@ _AUTOCAST_KEYS = {
 
 
 def register(operator: Operator) -> Callable[..., Tensor]:
-    """Returns the way to call the operator from Python; TorchScript calls torch.ops itself."""
+    """Registers all of an operator's Python kernels, and returns its `autograd.entry_point`."""
     forward, backward = operator.name, f"{operator.name}_backward"
     schemas.ensure_defined(LIBRARY, forward)
     schemas.ensure_defined(LIBRARY, backward)
@@ -68,6 +68,8 @@ def force_portable() -> Iterator[None]:
 
 
 def _announced(portable_kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the warning for a device that should have had native kernels."""
+
     def kernel(*arguments: Any) -> Any:
         results = portable_kernel(*arguments)
         warn_if_kernels_expected(arguments[0].device)

@@ -24,7 +24,7 @@ def test_a_sound_installation_passes_from_any_folder(tmp_path):
 def problem_report(capsys):
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
-    assert printed.count("PROBLEM") == printed.count("Cure:") > 0
+    assert printed.count("PROBLEM") == printed.count("Fix:") > 0
     return printed
 
 

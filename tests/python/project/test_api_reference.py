@@ -1,11 +1,13 @@
 """docs/api.md lists exactly the public names, and gives each its true arguments."""
 
+import doctest
 import importlib
 import inspect
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import deformkit
 from support import ROOT
@@ -60,3 +62,11 @@ def test_nothing_is_public_by_accident(name):
         if getattr(value, "__module__", None) == name and not member.startswith("_")
     }
     assert defined <= set(module.__all__)
+
+
+def test_the_examples_in_docstrings_hold():
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for name in deformkit.__all__:
+        names = {"torch": torch, "nn": torch.nn, **vars(deformkit)}
+        runner.run(parser.get_doctest(getattr(deformkit, name).__doc__, names, name, None, None))
+    assert runner.failures == 0 < runner.tries
