@@ -20,7 +20,6 @@ struct detail::PlanFactory {
 };
 
 namespace DEFORMKIT_BACK_END {
-namespace {
 
 template <class Call>
 void run_once(const Call& call, Workspace workspace, const Context& context) {
@@ -52,8 +51,6 @@ auto backward_plan(const Inputs& planned_inputs, const Options& options,
         run_call(plan, call.bind_grad_output(grad_output), workspace, context);
       });
 }
-
-}  // namespace
 
 // NOLINTBEGIN(misc-definitions-in-headers): one source file of each back end includes them.
 
