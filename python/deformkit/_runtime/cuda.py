@@ -117,7 +117,9 @@ class CudaKernels:
             if _is_capturing(device):
                 return True
             native = self._native_forward, self._native_backward
-            mismatch = find_mismatch(self._operator, *native, *setting, flags.allow_tf32)
+            mismatch = find_mismatch(
+                self._operator, *native, device, dtype, flags, flags.allow_tf32
+            )
             self._mismatches[setting] = mismatch and (
                 f"its kernels gave WRONG RESULTS in the self-check: {mismatch}. Please report "
                 "this, with the output of `python -m deformkit doctor`"
