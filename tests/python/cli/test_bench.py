@@ -65,7 +65,6 @@ def test_wrong_results_are_named():
 
 
 def test_the_reference_blames_torchvision_for_its_float16_coordinates(monkeypatch):
-    pytest.importorskip("torchvision")
     monkeypatch.setattr(Contestant, "is_peer", False)  # It saves starting a process.
     layer, settings = ConvCase("wide", "wide", 1, 4, 4, (3, 320)), Settings(dtype="bfloat16")
     result = measure(layer, Variant("", layer, settings, (OURS, "torchvision")))
@@ -172,7 +171,6 @@ def test_memory_counts_scratch_and_not_arguments_or_results():
 
 
 def test_the_real_peers_compute_the_same_layer():
-    pytest.importorskip("torchvision")
     layer = ConvCase("odd", "odd", 3, 12, 6, (9, 14), stride=2, groups=2, offset_groups=3)
     result = measure(layer, variants.plain(layer, Settings(), peers=True, weighed=False))
     peers = [m for m in result.measurements if m.role == "peer" and m.contestant != "mmcv"]

@@ -11,6 +11,7 @@ from torch import Tensor
 import deformkit
 from deformkit._cli.bench.case import OURS, Call, Case, Contestant, Settings, Tensors, per_image
 from deformkit._cli.bench.conv_peers import PEERS
+from deformkit._runtime.geometry import output_size
 
 DENSE = "dense"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -39,7 +40,9 @@ class ConvCase(Case):
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        return tuple((n + 2 * self.padding - self.kernel) // self.stride + 1 for n in self.size)
+        kernel, stride, dilation = ([value] * self.rank for value in (self.kernel, self.stride, 1))
+        padding = [self.padding] * 2 * self.rank
+        return tuple(output_size(self.size, kernel, stride, padding, dilation))
 
     def describe(self) -> str:
         shape = "x".join(map(str, (self.batch, self.in_channels, *self.size)))
