@@ -127,7 +127,16 @@ test-mmcv: $(call packages,build) $(MMCV_ENV)/.created ## Compare with mmcv 2.2.
 	$(MMCV_ENV)/bin/python -m pip install --quiet --force-reinstall --no-deps build/mmcv-dist/*.whl
 	$(MMCV_ENV)/bin/python -m pytest $(addprefix tests/python/compat/,against_mmcv.py \
 	  test_compat_conv.py test_compat_family.py patches/test_patch_mmcv.py \
-	  patches/test_patch_torchvision.py) $(ARGS)
+	  patches/test_patch_mmcv_ops.py patches/test_patch_torchvision.py) $(ARGS)
+
+build/projects/.installed: pyproject.toml | $(VENV)/.created
+	rm -rf $(@D)
+	$(PIP_INSTALL) --no-deps --no-compile --target $(@D) --group projects
+	@touch $@
+
+.PHONY: test-projects
+test-projects: install-for-tests build/projects/.installed ## Patch mmdetection, Ultralytics and others
+	PYTHONPATH=build/projects $(BIN)/python -m pytest tests/python/compat/against_projects.py $(ARGS)
 
 # $(call configure,PRESET) sets up build/PRESET, as CMakePresets.json describes it.
 configure = cmake --preset $(1) --log-level=WARNING -DDEFORMKIT_WERROR=$(WERROR)
@@ -231,7 +240,7 @@ format: $(call packages,lint) ## Format every source file
 .PHONY: check-all
 check-all: lint test test-oldest-torch test-large test-mmcv ## Run the linters and all the tests above
 check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
-check-all: test-cuda-archs test-cuda-old rehearse-gpu
+check-all: test-projects test-cuda-archs test-cuda-old rehearse-gpu
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

@@ -15,9 +15,12 @@ from deformkit._tools.convert import convert
 from deformkit._tools.explain import explain
 from deformkit._tools.offset_report import offset_report
 from deformkit._tools.points import offset_from_flow, sampling_points
-from deformkit.compat._patches.mmcv import patch_mmcv
-from deformkit.compat._patches.torchvision import patch_torchvision
-from deformkit.compat._patches.transformers import patch_transformers
+from deformkit.compat._patches.functions import (
+    patch,
+    patch_mmcv,
+    patch_torchvision,
+    patch_transformers,
+)
 
 __all__ = [
     "ArgumentError",
@@ -38,6 +41,7 @@ __all__ = [
     "multi_scale_deform_attn",
     "offset_from_flow",
     "offset_report",
+    "patch",
     "patch_mmcv",
     "patch_torchvision",
     "patch_transformers",

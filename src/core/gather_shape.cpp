@@ -95,6 +95,15 @@ void check_level_sizes(const std::vector<int64_t>& sizes, int64_t pixels) {
        "each feature map in value, not of the image.");
 }
 
+// An axis is missing, and the batch and the heads show that it is not the first.
+void check_not_folded(const char* name, const Sizes& sizes, int rank, const Sizes& value) {
+  if (sizes.rank == rank - 1 && sizes[0] == value[0] && sizes[2] == value[2]) {
+    fail(kAttention, name, " must have ", rank, " dimensions but has shape ", sizes,
+         ". Levels and points are probably folded into one axis: unfold it with ",
+         "unflatten(3, (levels, points)).");
+  }
+}
+
 }  // namespace
 
 const char* GatherShape::name() const { return is_attention ? kAttention : kAggregate; }
@@ -144,6 +153,8 @@ GatherShape check_gather(const AggregateInputs& inputs, const AggregateOptions& 
 GatherShape check_gather(const AttentionInputs& inputs, const AttentionOptions& options) {
   const char* location_layout = "(batch, queries, heads, levels, points, 2)";
   check_tensor(kAttention, "value", inputs.value, 4, "(batch, pixels, heads, channels)");
+  check_not_folded("sampling_locations", inputs.sampling_locations.sizes, 6, inputs.value.sizes);
+  check_not_folded("attention_weights", inputs.attention_weights.sizes, 5, inputs.value.sizes);
   check_tensor(kAttention, "sampling_locations", inputs.sampling_locations, 6, location_layout);
   check_tensor(kAttention, "attention_weights", inputs.attention_weights, 5,
                "(batch, queries, heads, levels, points)");

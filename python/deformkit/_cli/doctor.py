@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 import deformkit
+from deformkit._cli import enable
 from deformkit._runtime.cuda import switches
 from deformkit._runtime.library import FallbackWarning, load_failure
 from deformkit._runtime.operator import Operator
@@ -124,13 +125,24 @@ def _libraries() -> Iterator[_Finding]:
         yield _Finding("Library loaded", path)
 
 
+def _start_up() -> Iterator[_Finding]:
+    topic, path = "Other projects", enable.start_up_file()
+    if not path.exists():
+        yield _Finding(topic, "not enabled: `python -m deformkit enable` switches them at start-up")
+    elif enable.is_current(path):
+        yield _Finding(topic, f"enabled, by {path}")
+    else:
+        fix = "Run `python -m deformkit enable` again, or `python -m deformkit disable`."
+        yield _Finding(topic, f"{path} was written by another installation of deformkit", fix)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
 
 
 def run(arguments: argparse.Namespace) -> int:
     problems = 0
-    for check in (_versions, _cpu, _gpus, _libraries):
+    for check in (_versions, _cpu, _gpus, _libraries, _start_up):
         for topic, text, fix in check():
             print(f"{topic:<18} {'PROBLEM: ' if fix else ''}{text}", flush=True)
             if fix:

@@ -1,13 +1,15 @@
 """The command line: `python -m deformkit COMMAND`."""
 
 import argparse
+import os
 from collections.abc import Sequence
 
-from deformkit._cli import doctor
+from deformkit._cli import disable, doctor, enable
 from deformkit._cli.bench import cli as bench
+from deformkit.compat._patches.start_up import SUSPENDED
 
 # Each has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
-_COMMANDS = {"bench": bench, "doctor": doctor}
+_COMMANDS = {"bench": bench, "doctor": doctor, "enable": enable, "disable": disable}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -28,6 +30,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
+    if arguments.run is bench.run:
+        # In an enabled environment the peers would otherwise run our kernels.
+        os.environ[SUSPENDED] = "1"
     try:
         return arguments.run(arguments)
     except KeyboardInterrupt:

@@ -172,6 +172,22 @@ def _from_list(shapes: Any) -> tuple[Tensor | None, list[int]]:
     return None, sizes
 
 
+def attention_gradients(
+    grad_output: Tensor,
+    value: Tensor,
+    spatial_shapes: SpatialShapes,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    edge_gradient: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass alone, for other projects' autograd functions."""
+    is_tensor = isinstance(spatial_shapes, Tensor)
+    levels = (spatial_shapes, []) if is_tensor else _from_list(spatial_shapes)
+    tensors = (grad_output, value, sampling_locations, attention_weights)
+    backward = torch.ops.deformkit.multi_scale_deform_attn_backward.default
+    return backward(*tensors, *levels, edge_gradient, [True] * 3)
+
+
 def multi_scale_deform_attn(
     value: Tensor,
     spatial_shapes: SpatialShapes,

@@ -182,6 +182,17 @@ def _check_shapes_tensor(shapes: Tensor, value: Tensor) -> None:
         )
 
 
+def _check_not_folded(name: str, tensor: Tensor, rank: int, value: Tensor) -> None:
+    """An axis is missing, and the batch and the heads show that it is not the first."""
+    if tensor.dim() == rank - 1 and not _differ(tensor.shape[:3:2], value.shape[::2]):
+        fail(
+            ATTENTION,
+            f"{name} must have {rank} dimensions but has shape {shape_text(tensor.shape)}. Levels "
+            "and points are probably folded into one axis: unfold it with unflatten(3, (levels, "
+            "points)).",
+        )
+
+
 def check_attention(
     value: Tensor,
     locations: Tensor,
@@ -199,6 +210,8 @@ def check_attention(
         count = 2 * spatial_shapes.shape[0]
     axes = "batch, queries, heads, levels, points"
     checks.check_rank(op, "value", value, 4, "(batch, pixels, heads, channels)")
+    _check_not_folded("sampling_locations", locations, 6, value)
+    _check_not_folded("attention_weights", weights, 5, value)
     checks.check_rank(op, "sampling_locations", locations, 6, f"({axes}, 2)")
     checks.check_rank(op, "attention_weights", weights, 5, f"({axes})")
     checks.check_not_empty(op, "value", value.shape, 1)

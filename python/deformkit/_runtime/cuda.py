@@ -4,6 +4,7 @@ The CUDA library has the private operators `_{name}_cuda`, `_{name}_backward_cud
 `_{name}_plans_cuda`, which take the released operator's arguments and then a list of `Switches`.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deformkit._runtime import library
+from deformkit._runtime.internals import dispatch_mode_count, dispatch_modes_disabled
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.self_check import find_mismatch
 
@@ -132,6 +134,20 @@ class CudaKernels:
 
 
 KERNELS: dict[str, CudaKernels] = {}
+
+
+def has_working_kernels(device: torch.device) -> bool:
+    """False where the operators would take the portable path, so that a patch can hold back."""
+    if device.type != "cuda":
+        return device.type == "meta" or (device.type == "cpu" and not library.load_failure("cpu"))
+    if torch.version.cuda is None:
+        return False
+    # With no GPU the tensor is a compiler's fake, and there is nothing to ask.
+    if torch.cuda.is_available():
+        with dispatch_modes_disabled() if dispatch_mode_count() else contextlib.nullcontext():
+            if obstacle(device):
+                return False
+    return not any(any(kernels._mismatches.values()) for kernels in KERNELS.values())
 
 
 def _launch(op: Callable[..., Any], arguments: Sequence[Any], flags: Switches) -> Any:

@@ -34,6 +34,11 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Not 0 while such a mode watches, as the tracers of torch.compile and torch.export do.
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 
+# Hides operators from those modes, so that they run on real tensors and leave no trace.
+dispatch_modes_disabled = _python_dispatch._disable_current_modes
+# Whether an operator has a kernel of its own at a dispatch key. It takes both by name.
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
 
 def add_tag(op: OpOverload, tag: torch.Tag) -> None:
     """Tags an operator for torch.compile. The stable ABI can do that only from PyTorch 2.12 on."""
@@ -143,6 +148,17 @@ def assume_constant_result(function: _Function) -> _Function:
     """As in torch.compiler, but without the second that it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def extend_compiler_cache_tag(mark: str, detail: Callable[[], str]) -> None:
+    """Appends to the tag in torch.compile's cache keys. To set it would serve one thread only."""
+    from torch.compiler import config
+
+    def tag(module: Any) -> str:
+        return module.__getattr__("cache_key_tag").partition(mark)[0] + mark + detail()
+
+    # Each of PyTorch's configuration modules has a class of its own.
+    type(config).cache_key_tag = property(tag)  # type: ignore[attr-defined]
 
 
 # Modules -----------------------------------------------------------------------------------------

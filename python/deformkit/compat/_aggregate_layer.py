@@ -22,6 +22,7 @@ def aggregate(
     group_channels: int,
     offset_scale: float,
     remove_center: int,
+    edge_gradient: bool = False,
 ) -> Tensor:
     """`geometry` is kernel size, stride, padding and dilation, each for height and width."""
     input, offset, mask = tensors
@@ -35,7 +36,7 @@ def aggregate(
             )
     coordinates = (coordinates_for(input, offset), coordinates_for(input, mask))
     pairs = (geometry[0:2], geometry[2:4], geometry[4:6], geometry[6:8])
-    options = (*pairs, group, offset_scale, bool(remove_center), False)
+    options = (*pairs, group, offset_scale, bool(remove_center), edge_gradient)
     return call_without_autocast(deform_aggregate2d, input, *coordinates, *options)
 
 

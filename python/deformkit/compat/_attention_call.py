@@ -10,6 +10,9 @@ from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import is_tracing
 from deformkit.compat._precision import call_without_autocast, coordinates_for
 
+# A location so far from any map that its sample is zero, and reads no pixel.
+OUTSIDE = -2.0
+
 
 def attend(
     value: Tensor,

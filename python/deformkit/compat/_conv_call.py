@@ -6,6 +6,7 @@ from torch import Tensor
 from deformkit._conv.functions import call_conv2d
 from deformkit._runtime.arguments import PerAxis, conv_options
 from deformkit._runtime.checks import fail, shape_text
+from deformkit._runtime.geometry import output_size
 from deformkit._runtime.internals import is_scripting
 from deformkit.compat._legacy_view import fit_oversized, plain_sizes
 from deformkit.compat._precision import call_without_autocast, cast_like
@@ -43,14 +44,6 @@ def _are_images(*tensors: object) -> bool:
     return all(isinstance(tensor, Tensor) and tensor.dim() == 4 for tensor in tensors)
 
 
-def _output_size(
-    input: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
-) -> list[int]:
-    """`Geometry.output`, which torch.compile cannot trace in PyTorch 2.10."""
-    spans = [dilation[axis] * (weight.shape[2 + axis] - 1) + 1 for axis in (0, 1)]
-    return [(input.shape[2 + a] + 2 * padding[a] - spans[a]) // stride[a] + 1 for a in (0, 1)]
-
-
 def _call_eagerly(
     op: str,
     tensors: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
@@ -63,7 +56,7 @@ def _call_eagerly(
     if _are_images(input, offset, weight):
         _check_groups(op, input, offset, weight, groups, offset_groups)
         if _are_images(mask) and min(options[0]) > 0:
-            size = _output_size(input, weight, *options)
+            size = output_size(input.shape[2:], weight.shape[2:], *options)
             offset = fit_oversized(op, "offset", offset, size)
             mask = fit_oversized(op, "mask", mask, size)
     return call_without_autocast(call_conv2d, input, offset, weight, bias, mask, *options, False)

@@ -1,19 +1,16 @@
 """mmcv's multi-scale deformable attention."""
 
 import copy
-import math
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from deformkit._conv.layers import check_count, check_divides
-from deformkit._runtime.checks import fail, shape_text
-from deformkit.compat._aggregate_layer import reset_projection
+from deformkit._runtime.checks import fail
 from deformkit.compat._attention_call import attend, check_level_starts
-from deformkit.compat._conv_layer import OptionError, zero_
-from deformkit.compat._legacy_view import plain_sizes
+from deformkit.compat._attention_layer import AttentionLayer
+from deformkit.compat._conv_layer import OptionError
 
 _LAYER = "MultiScaleDeformableAttention"
 
@@ -37,7 +34,7 @@ class MultiScaleDeformableAttnFunction:
         return output
 
 
-class MultiScaleDeformableAttention(nn.Module):
+class MultiScaleDeformableAttention(AttentionLayer):
     """The attention layer of Deformable DETR, with dropout and a residual connection.
 
     As in mmcv, `norm_cfg` and `init_cfg` are only stored. `im2col_step` has no effect.
@@ -67,11 +64,7 @@ class MultiScaleDeformableAttention(nn.Module):
         self.im2col_step, self.batch_first = im2col_step, batch_first
         self.norm_cfg, self.init_cfg = norm_cfg, copy.deepcopy(init_cfg)
         self.dropout = nn.Dropout(dropout)
-        samples = num_heads * num_levels * num_points
-        self.sampling_offsets = nn.Linear(embed_dims, 2 * samples)
-        self.attention_weights = nn.Linear(embed_dims, samples)
-        self.value_proj = nn.Linear(embed_dims, value_dims)
-        self.output_proj = nn.Linear(value_dims, embed_dims)
+        self._add_projections(embed_dims, value_dims)
         self._is_init = False
         self.init_weights()
 
@@ -86,29 +79,11 @@ class MultiScaleDeformableAttention(nn.Module):
 
     def init_weights(self) -> None:
         """Each head looks in its own direction, with its points on squares 1, 2, ... pixels out."""
-        zero_(self.sampling_offsets)
-        zero_(self.attention_weights)
-        angles = torch.arange(self.num_heads, dtype=torch.float32) * (math.tau / self.num_heads)
-        rays = torch.stack([angles.cos(), angles.sin()], 1)
-        rays /= rays.abs().amax(1, keepdim=True)
-        points = rays[:, None, None] * torch.arange(1, self.num_points + 1)[:, None]
-        with torch.no_grad():
-            self.sampling_offsets.bias.copy_(points.expand(-1, self.num_levels, -1, -1).flatten())
-        reset_projection(self.value_proj)
-        reset_projection(self.output_proj)
+        self._draw_parameters()
         self._is_init = True
 
-    def _locations(self, offsets: Tensor, references: Tensor, spatial_shapes: Tensor) -> Tensor:
-        if references.dim() != 4 or plain_sizes(references.shape[3:])[0] not in (2, 4):
-            fail(
-                _LAYER,
-                "reference_points must be (batch, queries, levels, 2) for points, or end in 4 for "
-                f"boxes, but is {shape_text(references.shape)}.",
-            )
-        references = references[:, :, None, :, None]
-        if plain_sizes(references.shape[5:]) == [2]:
-            return references + offsets / spatial_shapes.flip(1)[:, None]
-        return references[..., :2] + offsets / (2 * self.num_points) * references[..., 2:]
+    def _samples(self) -> tuple[int, int, int]:
+        return self.num_heads, self.num_levels, self.num_points
 
     def forward(
         self,
@@ -141,21 +116,10 @@ class MultiScaleDeformableAttention(nn.Module):
         if not self.batch_first:
             query, value = query.transpose(0, 1), value.transpose(0, 1)
 
-        maps = self.value_proj(value)
-        if key_padding_mask is not None:
-            maps = maps.masked_fill(key_padding_mask.unsqueeze(2), 0)
-        samples = (*query.shape[:2], self.num_heads, self.num_levels, self.num_points)
-        offsets = self.sampling_offsets(query).reshape(*samples, 2)
-        scores = self.attention_weights(query).reshape(*samples).flatten(3)
+        levels = (spatial_shapes, level_start_index)
         # mmcv runs its kernel on a GPU and grid_sample on the CPU, and their edge gradients differ.
-        output = attend(
-            maps.reshape(*maps.shape[:2], self.num_heads, maps.shape[2] // self.num_heads),
-            spatial_shapes,
-            self._locations(offsets, reference_points, spatial_shapes),
-            scores.softmax(3).reshape(samples),
-            edge_gradient=not maps.is_cuda,
+        output = self._attend(
+            query, value, key_padding_mask, reference_points, levels, not value.is_cuda
         )
-        check_level_starts(_LAYER, spatial_shapes, level_start_index)
-        output = self.output_proj(output)
         update: Tensor = self.dropout(output if self.batch_first else output.transpose(0, 1))
         return update + identity

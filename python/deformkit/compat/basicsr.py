@@ -1,8 +1,10 @@
 """The operators of `basicsr.ops.dcn`. DBNet and early mmdetection use the same names."""
 
+from typing import Any
+
 from torch import Tensor
 
-from deformkit._runtime.arguments import PerAxis
+from deformkit._runtime.arguments import PerAxis, per_axis
 from deformkit.compat._conv_call import convolve
 from deformkit.compat._conv_layer import ConvLayer, refuse_bias
 from deformkit.compat._conv_packs import ModulatedPack, OffsetPack
@@ -120,4 +122,36 @@ class ModulatedDeformConv(ConvLayer):
 
 
 class ModulatedDeformConvPack(ModulatedPack, ModulatedDeformConv):  # type: ignore[misc]
-    """`ModulatedDeformConv` that predicts its offsets and mask with `conv_offset`."""
+    """`ModulatedDeformConv` that predicts its offsets and mask with `conv_offset`.
+
+    It also loads DBNet's layer of this name, whose predictor is `conv_offset_mask` and is never
+    dilated. If that makes a difference, the layer then saves under DBNet's keys too.
+    """
+
+    def _own_dilation(self) -> tuple[int, ...]:
+        return tuple(per_axis(type(self).__name__, "dilation", self.dilation, 2))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        # A subclass may have a predictor of its own, under either name.
+        if hasattr(self.conv_offset, "dilation") and not hasattr(self, "conv_offset_mask"):
+            if f"{prefix}conv_offset.weight" in state_dict:
+                if vars(self).pop("_is_undilated", False):
+                    self.conv_offset.dilation = self._own_dilation()
+            elif f"{prefix}conv_offset_mask.weight" in state_dict:
+                _rename(state_dict, f"{prefix}conv_offset_mask", f"{prefix}conv_offset")
+                self._is_undilated = self._own_dilation() != (1, 1)
+                self.conv_offset.dilation = (1, 1)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        state = super().state_dict(*args, **kwargs)
+        if vars(self).get("_is_undilated"):
+            prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+            _rename(state, f"{prefix}conv_offset", f"{prefix}conv_offset_mask")
+        return state
+
+
+def _rename(state_dict: dict[str, Any], old: str, new: str) -> None:
+    for name in ("weight", "bias"):
+        if f"{old}.{name}" in state_dict:
+            state_dict[f"{new}.{name}"] = state_dict.pop(f"{old}.{name}")

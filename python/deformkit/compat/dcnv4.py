@@ -1,11 +1,13 @@
-"""The DCNv4 package's layer and function, with its arguments and checkpoints."""
+"""The DCNv4 package's layers and functions, with their arguments and checkpoints."""
 
 import math
 from operator import index
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from deformkit._conv.layers import check_count, check_divides
 from deformkit._runtime.checks import check_rank, check_tensor, fail
 from deformkit.compat._aggregate_layer import (
     AggregateLayer,
@@ -13,10 +15,12 @@ from deformkit.compat._aggregate_layer import (
     depthwise_conv,
     reset_projection,
 )
+from deformkit.compat._attention_call import attend, check_level_starts
+from deformkit.compat._attention_layer import AttentionLayer
 from deformkit.compat._conv_layer import zero_
 from deformkit.compat._legacy_view import plain_sizes
 
-__all__ = ["DCNv4", "DCNv4Function"]
+__all__ = ["DCNv4", "DCNv4Function", "FlashDeformAttn", "FlashDeformAttnFunction"]
 
 
 def _padded_channels(samples: int) -> int:
@@ -135,3 +139,79 @@ class DCNv4(AggregateLayer):
         aggregated = DCNv4Function.apply(value, self.offset_mask(features), *options)
         output = self._gate(aggregated, value, aggregated).flatten(1, 2)
         return output if self.without_pointwise else self.output_proj(output)
+
+
+class FlashDeformAttnFunction:
+    """`deformkit.multi_scale_deform_attn` behind the original's `apply`, with its softmax."""
+
+    @staticmethod
+    def apply(
+        value: Tensor,
+        value_spatial_shapes: Tensor,
+        value_level_start_index: Tensor,
+        sampling_loc_attn: Tensor,
+        im2col_step: int,
+        K: int = 8,
+    ) -> Tensor:
+        """`sampling_loc_attn` is (batch, queries, heads, 3 * levels * K), for K points a level.
+
+        It holds all the locations, and then the weights' logits. `im2col_step` has no effect.
+        """
+        op, packed, levels = "FlashDeformAttnFunction", sampling_loc_attn, len(value_spatial_shapes)
+        check_tensor(op, "sampling_loc_attn", packed, "sampling_loc_attn", packed)
+        if packed.dim() != 4:
+            check_rank(op, "sampling_loc_attn", packed, 4, "(batch, queries, heads, channels)")
+        (channels,) = plain_sizes(packed.shape[3:])
+        if channels != 3 * levels * K:
+            fail(
+                op,
+                f"sampling_loc_attn has {channels} channels but {levels} levels of K={K} points "
+                f"need {3 * levels * K}. Pass the number of points as K.",
+            )
+        locations, logits = packed.split([2 * levels * K, levels * K], 3)
+        weights = logits.softmax(3, torch.promote_types(logits.dtype, torch.float32))
+        shape = (*packed.shape[:3], levels, K)
+        coordinates = (locations.reshape(*shape, 2), weights.reshape(shape))
+        output = attend(value, value_spatial_shapes, *coordinates, False)
+        check_level_starts(op, value_spatial_shapes, value_level_start_index)
+        return output
+
+
+class FlashDeformAttn(AttentionLayer):
+    """The attention layer of Deformable DETR, on (batch, length, d_model) tensors.
+
+    Unlike the original, it does not round the locations to float16.
+    """
+
+    def __init__(
+        self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4
+    ) -> None:
+        super().__init__()
+        check_divides("FlashDeformAttn", "n_heads", n_heads, "d_model", d_model)
+        check_count("FlashDeformAttn", "n_levels", n_levels)
+        check_count("FlashDeformAttn", "n_points", n_points)
+        self.d_model, self.im2col_step = d_model, 64
+        self.n_levels, self.n_heads, self.n_points = n_levels, n_heads, n_points
+        self._add_projections(d_model, d_model)
+        self._reset_parameters()
+
+    def _samples(self) -> tuple[int, int, int]:
+        return self.n_heads, self.n_levels, self.n_points
+
+    def _reset_parameters(self) -> None:
+        """Deformable DETR calls it by this name."""
+        self._draw_parameters()
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Tensor,
+        input_level_start_index: Tensor,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        levels = (input_spatial_shapes, input_level_start_index)
+        return self._attend(
+            query, input_flatten, input_padding_mask, reference_points, levels, False
+        )

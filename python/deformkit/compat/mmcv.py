@@ -30,6 +30,8 @@ __all__ = [
     "modulated_deform_conv2d",
 ]
 
+# Called as each convolution is built, copied or unpickled. The patches add to it.
+_on_new_layer: list[Callable[[], None]] = []
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
@@ -84,6 +86,11 @@ class ModulatedDeformConv2dFunction:
 class _Layer(ConvLayer):
     _groups_name = "deform_groups"
     deform_groups: int
+
+    def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
+        for callback in _on_new_layer:
+            callback()
+        return super().__new__(cls)
 
 
 def _takes_old_keyword(init: _Init) -> _Init:

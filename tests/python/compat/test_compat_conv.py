@@ -274,3 +274,22 @@ def test_packs_export_to_onnx(dynamo, tmp_path):
     x = torch.randn(3, 4, 6, 16)
     (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*flat memory")
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_dbnets_checkpoints_load_into_basicsrs_pack(dilation):
+    def pack():
+        layer = basicsr.ModulatedDeformConvPack(4, 3, 3, padding=dilation, dilation=dilation)
+        return torch.nn.Sequential(randomise(layer)).double()
+
+    # DBNet's layer has the keys and the undilated predictor of dcn_v2's.
+    theirs = torch.nn.Sequential(randomise(dcn_v2.DCN(4, 3, 3, 1, dilation, dilation))).double()
+    first, second, own, x = pack(), pack(), pack(), torch.randn(2, 4, 6, 7, dtype=torch.float64)
+    first.load_state_dict(theirs.state_dict())
+    second.load_state_dict(first.state_dict())
+    for model in (first, second):
+        torch.testing.assert_close(model(x), theirs(x))
+    first.load_state_dict(own.state_dict())
+    torch.testing.assert_close(first(x), own(x))
+    assert list(first.state_dict()) == list(own.state_dict())

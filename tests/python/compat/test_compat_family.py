@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import deformkit
 from compat_support import assert_same, randomise, results
 from deformkit.compat.dcnv3 import DCNv3, DCNv3Function
-from deformkit.compat.dcnv4 import DCNv4, DCNv4Function
+from deformkit.compat.dcnv4 import DCNv4, DCNv4Function, FlashDeformAttn, FlashDeformAttnFunction
 from deformkit.compat.mmcv import MultiScaleDeformableAttention, MultiScaleDeformableAttnFunction
 from support import jit
 
@@ -214,6 +214,20 @@ def test_attention_layer(coordinates):
     assert_same(results(call, *tensors), expected)
     assert_same(results(torch.compile(call, fullgraph=True, backend="eager"), *tensors), expected)
 
+    def with_lists(query, value):
+        levels = {name: tensor.tolist() for name, tensor in LEVELS.items()}
+        return layer(query, value=value, reference_points=references, **levels)
+
+    flash = FlashDeformAttn(6, 2, 2, 3).double()
+    flash.load_state_dict(layer.state_dict())
+
+    def through_flash(query, value):
+        update = flash(query.transpose(0, 1), references, value.transpose(0, 1), *LEVELS.values())
+        return query + update.transpose(0, 1)
+
+    assert_same(results(with_lists, *tensors), expected)
+    assert_same(results(through_flash, *tensors), expected)
+
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize(("layer_type", "shape"), [(DCNv3, (2, 4, 4, 8)), (DCNv4, (2, 16, 8))])
@@ -247,6 +261,8 @@ def attend(references, **changes):
         (lambda: DCNv3Function.apply(X, X, X, *TAIL, 2, 3, 1.0, 256), "2 groups of 3 are 6"),
         (lambda: DCNv4Function.apply(X, X, *TAIL, 2, 2, 1.0, 256, 0), "need 54, or 56"),
         (lambda: MultiScaleDeformableAttention(10, 4), "divisible by num_heads"),
+        (lambda: FlashDeformAttn(10, 4, 4), "divisible by n_heads"),
+        (lambda: FlashDeformAttnFunction.apply(X, *LEVELS.values(), X, 64), "K=8 points need 48"),
         (lambda: attend(None), "reference_points and spatial_shapes"),
         (lambda: attend(torch.zeros(1, 14, 2, 3)), "reference_points must be"),
         (lambda: attend(torch.zeros(1, 14, 2, 2), level_start_index=X[0, 0, 0]), r"at \[0, 12\]"),

@@ -29,7 +29,9 @@ def results(function, *tensors, **options):
     if isinstance(function, torch.nn.Module):
         parameters = getattr(function, "_orig_mod", function).named_parameters()
         sources |= {name: parameter for name, parameter in parameters if parameter.requires_grad}
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    # Every dtype holds these values exactly.
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    upstream = upstream.to(output)
     gradients = torch.autograd.grad(output, list(sources.values()), upstream, allow_unused=True)
     found = zip(sources, gradients, strict=True)
     return {"output": output.detach(), **{name: g for name, g in found if g is not None}}

@@ -2,7 +2,7 @@
 
 A release that stores something new adds a folder, written by that release on the oldest PyTorch,
 as every later one reads its files. A folder never changes afterwards. format_1 is from commit
-d4b9e08 on PyTorch 2.10.
+d4b9e08 on PyTorch 2.10, and format_2 adds FlashDeformAttn.
 """
 
 import io
@@ -35,6 +35,7 @@ LAYERS = {
     dcn_v2.DCN: (CONV, [IMAGE]),
     dcnv3.DCNv3: ((4, 3, None, 1, 1, 1, 1, 1.0, "GELU", "LN", True), [(1, 2, 3, 4)]),
     dcnv4.DCNv4: ((4, 3, 1, 1, 1, 1, 1.0, 3, True), [(1, 4, 4)]),
+    dcnv4.FlashDeformAttn: ((4, 1, 2, 2), [(1, 3, 4), (1, 3, 1, 2), (1, 6, 4), LEVELS, None]),
     mmcv.DeformConv2d: (CONV, [IMAGE, OFFSET]),
     mmcv.DeformConv2dPack: (CONV, [IMAGE]),
     mmcv.ModulatedDeformConv2d: (CONV, [IMAGE, OFFSET, MASK]),

@@ -1,65 +1,149 @@
-"""The handle that the patch functions return."""
+"""The patches in force, and the handle that the patch functions return."""
 
 import contextlib
 import importlib
+import sys
 import threading
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-Undo = contextlib.ExitStack
+from deformkit.compat._patches.changes import Changes, loaded_modules, run_module
+from deformkit.compat._patches.hook import Finder
+from deformkit.compat._patches.rule import Rule
+from deformkit.compat._patches.stand_ins import is_stand_in
+from deformkit.compat._patches.table import rule_for
 
-_in_force: dict[str, Undo] = {}
+
+class _Project:
+    """One project's patch. It lasts while a handle holds it."""
+
+    def __init__(self) -> None:
+        self.holders: list[Patch] = []
+        self.undo = contextlib.ExitStack()
+        self.switched: list[str] = []
+
+
+_in_force: dict[str, _Project] = {}
 _lock = threading.RLock()
+
+
+def _load_rule(name: str) -> Rule:
+    file, member = name.split(".")
+    return getattr(importlib.import_module(f"{__package__}.projects.{file}"), member)
+
+
+def _change(module: ModuleType, name: str, is_fresh: bool, failure: str | None = None) -> None:
+    rule = _load_rule(name)
+    with _lock:
+        project = _in_force.get(name.split(".")[0])
+        # An import that found its stand-in just before another thread's undo still gets it.
+        if project is None and failure is None:
+            return
+        project = project or _Project()
+        changes = Changes(module, is_fresh, project.undo, project.switched)
+        try:
+            if failure is not None:
+                changes.stand_in(rule, failure)
+            elif not is_stand_in(module):
+                changes.carry_out(rule)
+        except Warning:
+            raise
+        except Exception as error:
+            # A version that we cannot patch must not break the import.
+            changes.warn(f"switching it failed with {error!r}")
+
+
+def execute(module: ModuleType, name: str, loader: Any, failure: str | None) -> None:
+    """Runs a module that is being imported, unless a `failure` prevents that, and patches it."""
+    if failure is None:
+        rule = _load_rule(name)
+        try:
+            run_module(module, loader, rule)
+        except Exception as error:
+            if not rule.is_own_package(module):
+                raise
+            failure = f"does not load ({error!r})"
+    _change(module, name, True, failure)
+
+
+# It is never taken off sys.meta_path, which another thread may be walking.
+_finder = Finder(_in_force, execute)
+
+
+def _end(project: str) -> None:
+    try:
+        _in_force[project].undo.close()
+    finally:
+        del _in_force[project]
 
 
 class Patch:
     """A patch in force. `undo()` removes it, however often it was asked for.
 
-    As a context manager it leaves things as it found them: a patch that was in force before the
-    block stays in force after it.
+    Printing it lists what it has switched so far. As a context manager it leaves things as it found
+    them: a patch from before the block stays in force, and so does one of another thread.
     """
 
-    def __init__(self, library: str, install: Callable[[Undo], None]) -> None:
-        """Calls `install` unless `library` is patched. It pushes the reverse of each change."""
+    def __init__(self, *projects: str) -> None:
+        self._projects, self._thread = projects, threading.get_ident()
         with _lock:
-            self._is_first = library not in _in_force
-            if self._is_first:
-                with Undo() as undo:
-                    install(undo)
-                    undo.callback(_in_force.pop, library)
-                    _in_force[library] = undo.pop_all()
-            self._undo = _in_force[library]
+            if _finder not in sys.meta_path:
+                sys.meta_path.insert(0, _finder)
+            new = [project for project in projects if project not in _in_force]
+            for project in projects:
+                _in_force.setdefault(project, _Project()).holders.append(self)
+            try:
+                for name, module in loaded_modules() if new else ():
+                    if (rule := rule_for(name)) and rule.split(".")[0] in new:
+                        _change(module, rule, False)
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def _held(self) -> list[str]:
+        return [p for p in self._projects if p in _in_force and self in _in_force[p].holders]
 
     def undo(self) -> None:
-        """Gives the library its own operators back. A second call does nothing."""
+        """Gives the projects their own operators back. A second call does nothing."""
         with _lock:
-            self._undo.close()
+            for project in reversed(self._held()):
+                _end(project)
 
     def __enter__(self) -> "Patch":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_first:
-            self.undo()
+        with _lock:
+            for project in reversed(self._held()):
+                holders = _in_force[project].holders
+                start = holders.index(self)
+                holders[start:] = [h for h in holders[start:] if h._thread != self._thread]
+                if not holders:
+                    _end(project)
+
+    def __repr__(self) -> str:
+        with _lock:
+            held = self._held()
+            switched = [entry for project in held for entry in _in_force[project].switched]
+        if not held:
+            return "deformkit's patch is not in force."
+        lines = "".join(f"\n  {entry}" for entry in switched) or " nothing yet."
+        return f"deformkit has switched:{lines}\nIt switches other modules as they are imported."
+
+    def __deepcopy__(self, _memo: Any = None) -> "Patch":
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A patch belongs to its process, so a loaded handle holds none. Saved files name this."""
+        return Patch, ()
 
 
-def import_library(name: str, package: str) -> ModuleType:
-    """Imports the library to patch, which `pip install package` provides."""
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise ModuleNotFoundError(
-            f"patch_{name}: {name} is not installed. Install it with `pip install {package}`.",
-            name=name,
-        ) from None
-
-
-def replace(undo: Undo, owner: Any, name: str, value: Any) -> None:
-    if hasattr(owner, name):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-    else:
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
+def patch_for_good(*projects: str) -> None:
+    """No block's end removes this patch."""
+    with _lock:
+        if any(
+            p not in _in_force or all(h._thread for h in _in_force[p].holders) for p in projects
+        ):
+            Patch(*projects)._thread = 0

@@ -89,12 +89,13 @@ def test_the_offsets_own_learning_rate_applies(patched):
 
 
 def test_other_operators_work_or_ask_for_the_full_build(patched):
-    from mmcv.ops import get_compiler_version, nms
+    from mmcv.ops import get_compiler_version, nms, soft_nms
 
     boxes, scores = torch.tensor([[0.0, 0, 1, 1]] * 2), torch.tensor([0.2, 0.9])
     assert isinstance(get_compiler_version(), str)
+    assert nms(boxes, scores, 0.5)[1].tolist() == [1]
     if IS_FULL:
-        assert nms(boxes, scores, 0.5)[1].tolist() == [1]
+        assert soft_nms(boxes, scores, 0.5)[1].tolist() == [1]
     else:
-        with pytest.raises(NotImplementedError, match="nms needs the full build of mmcv"):
-            nms(boxes, scores, 0.5)
+        with pytest.raises(NotImplementedError, match="softnms needs the full build of mmcv"):
+            soft_nms(boxes, scores, 0.5)

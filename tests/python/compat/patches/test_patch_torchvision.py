@@ -2,6 +2,7 @@
 
 import io
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import onnxruntime
@@ -190,16 +191,41 @@ def test_compile(compiler):
     torch.compiler.reset()
 
 
+def test_every_thread_keeps_the_compilers_caches_apart():
+    def tags():
+        before = torch.compiler.config.cache_key_tag
+        with torch.compiler.config.patch(cache_key_tag="mine"):
+            return {before, torch.compiler.config.cache_key_tag}
+
+    with deformkit.patch_torchvision(), ThreadPoolExecutor(1) as pool:
+        patched = pool.submit(tags).result()
+    assert len({"", "mine", *patched, *tags()}) == 6
+
+
+def test_after_undo_torchvision_behaves_as_if_it_had_never_been_patched():
+    deformkit.patch_torchvision().undo()
+    model, x = Block(), torch.randn(2, 1, 4, 5, 7)
+    assert our_operators(torch.vmap(model), x) == []
+    torch.testing.assert_close(torch.vmap(model)(x)[:, 0], model(x[:, 0]))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, x[0]), results(model, x[0]))
+    with torch.autocast("cpu"):
+        assert our_operators(model.conv, x[0], torch.zeros(1, 18, 5, 4)) == []
+    torch.compiler.reset()
+
+
 @pytest.mark.large
 def test_the_compilers_cache_serves_a_process_without_deformkit(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     code = """
         import sys, torch, torchvision
+        from concurrent.futures import ThreadPoolExecutor
         if sys.argv[1] == "patched":
             import deformkit
             deformkit.patch_torchvision()
         layer = torch.compile(torchvision.ops.DeformConv2d(2, 2, 1, bias=False), fullgraph=True)
-        layer(torch.ones(1, 2, 3, 3), torch.zeros(1, 2, 3, 3)).sum().backward()
+        tensors = (torch.ones(1, 2, 3, 3), torch.zeros(1, 2, 3, 3))
+        ThreadPoolExecutor().submit(lambda: layer(*tensors).sum().backward()).result()
         print(layer.weight.grad.sum().item())
     """
     assert [run_python(code, mode).strip() for mode in ("patched", "plain")] == ["36.0"] * 2

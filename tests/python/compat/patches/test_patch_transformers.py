@@ -1,7 +1,10 @@
 """patch_transformers, on small models with random weights."""
 
+import copy
 import importlib
+import pickle
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,7 +83,43 @@ def test_models_that_call_a_function(model, suffix, points, options):
     expected = results(call, *tensors)
     with deformkit.patch_transformers():
         assert_same(results(call, *tensors), expected)
-        assert our_operators(call, *tensors) == ([] if "discrete" in options else [ATTENTION])
+        assert our_operators(call, *tensors) == [ATTENTION]
+
+
+@pytest.mark.parametrize(("model", "prefix"), [("d_fine", "DFine"), ("deimv2", "Deimv2")])
+def test_layers_that_keep_the_function_switch_revert_and_pickle(model, prefix):
+    module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+    config = getattr(transformers, f"{prefix}Config")(d_model=16, num_feature_levels=2)
+    config.decoder_n_points = [2, 5]
+    build = getattr(module, f"{prefix}MultiscaleDeformableAttention")
+    value, locations, weights = (
+        torch.rand(1, 26, 2, 4),
+        torch.rand(1, 5, 2, 7, 2),
+        torch.rand(1, 5, 2, 7),
+    )
+
+    def runs(layer):
+        arguments = (value, [(4, 5), (2, 3)], locations, weights, [2, 5])
+        return our_operators(layer.ms_deformable_attn_core, *arguments)
+
+    layers = [build(config)]
+    with deformkit.patch_transformers():
+        layers.append(build(config))
+        layers += [*copy.deepcopy(layers), *pickle.loads(pickle.dumps(layers))]
+        assert all(runs(layer) == [ATTENTION] for layer in layers)
+    assert not any(map(runs, pickle.loads(pickle.dumps(layers)) + layers))
+
+
+@pytest.mark.filterwarnings("error:deformkit left")
+def test_every_model_that_has_the_attention_is_switched():
+    paths = Path(transformers.__path__[0]).glob("models/*/modeling_*.py")
+    marks = (b"class MultiScaleDeformableAttention(", b"def multi_scale_deformable_attention")
+    paths = [path for path in paths if any(mark in path.read_bytes() for mark in marks)]
+    assert len(paths) > 10
+    with deformkit.patch() as patch:
+        for path in paths:
+            module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
+            assert f"{module.__name__}: " in str(patch)
 
 
 def test_it_says_when_it_finds_nothing(monkeypatch, tmp_path):
@@ -92,5 +131,5 @@ def test_it_says_when_it_finds_nothing(monkeypatch, tmp_path):
 def test_it_leaves_a_form_that_it_does_not_know(monkeypatch):
     module = importlib.import_module("transformers.models.rt_detr.modeling_rt_detr")
     monkeypatch.setattr(module.MultiScaleDeformableAttention, "forward", lambda self, value: value)
-    with pytest.warns(RuntimeWarning, match="left rt_detr alone"), deformkit.patch_transformers():
+    with pytest.warns(RuntimeWarning, match="rt_detr .* alone"), deformkit.patch_transformers():
         assert module.MultiScaleDeformableAttention()(3) == 3

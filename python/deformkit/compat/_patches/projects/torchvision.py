@@ -4,26 +4,33 @@ Its arguments are input, weight, offset, mask, bias; stride, padding and dilatio
 the two group counts, which the shapes also give; and whether the mask counts.
 """
 
+import functools
+import threading
 import warnings
 from typing import Any
 
 import torch
-import torch.compiler.config
 from torch import Tensor
 
 from deformkit._conv.functions import call_conv2d
 from deformkit._conv.onnx import recover_channels, traced_node_2d
 from deformkit._runtime.checks import surely
+from deformkit._runtime.cuda import has_working_kernels
 from deformkit._runtime.internals import (
+    extend_compiler_cache_tag,
+    has_kernel,
+    key_skipper,
     register_symbolic,
-    scoped_library,
     traced_constant,
     traced_none,
 )
-from deformkit.compat._patches.handle import Patch, Undo, import_library, replace
+from deformkit.compat._patches.changes import Changes
+from deformkit.compat._patches.rule import Function, Rule
 from deformkit.compat._precision import call_without_autocast, cast_like, coordinates_for
 
 _FORWARD, _BACKWARD = "torchvision::deform_conv2d", "torchvision::_deform_conv2d_backward"
+
+_is_on = threading.Event()
 
 
 def _our_arguments(
@@ -78,37 +85,63 @@ def _traced_node(graph: Any, *arguments: Any) -> Any:
     return traced_node_2d(graph, input, offset, weight, bias, mask, *options)
 
 
-def _install(undo: Undo) -> None:
-    torchvision = import_library("torchvision", "torchvision")
-    torchvision.extension._assert_has_ops()
-    library = undo.enter_context(scoped_library("torchvision", "IMPL"))
-    # Other devices keep torchvision's kernels, which are faster than our portable path.
-    devices = ["CPU"] if torch.version.hip else ["CPU", "CUDA"]
+def _present_kernel(name: str, key: str) -> Function | None:
+    """What the dispatcher runs at this key. It takes the call's dispatch keys first."""
+    if key.startswith("Autocast") and not has_kernel(name, key):
+        skipping = key_skipper(key)
+
+        def fall_through(_keys: Any, *arguments: Any) -> Any:
+            with skipping():
+                return torch.ops.torchvision.deform_conv2d.default(*arguments)
+
+        return fall_through
+    if key == "CUDA" and not has_kernel(name, key):
+        return None
+    return torch.library.get_kernel(name, key).call_boxed
+
+
+def _either(ours: Function, theirs: Function | None) -> Function:
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if _is_on.is_set() and (theirs is None or has_working_kernels(arguments[0].device)):
+            return ours(*arguments)
+        if theirs is None:
+            raise NotImplementedError(
+                f"{_FORWARD} has no CUDA kernel in this build of torchvision, and deformkit's "
+                "patch has been undone."
+            )
+        return theirs(keys, *arguments)
+
+    return kernel
+
+
+@functools.cache
+def _register() -> torch.library.Library:
+    """This is for good: removing a kernel crashes any other thread that is running it."""
+    kernels: dict[tuple[str, str], Function] = {(_FORWARD, "FuncTorchBatched"): _forward}
+    for device in ["CPU"] if torch.version.hip else ["CPU", "CUDA"]:
+        kernels[_FORWARD, device] = kernels[_FORWARD, f"Autograd{device}"] = _forward
+        kernels[_FORWARD, f"Autocast{device}"] = _forward_under_autocast
+        kernels[_BACKWARD, device] = _backward
+    # All are looked up first, because a new kernel at one key can change another's.
+    switches = {place: _either(ours, _present_kernel(*place)) for place, ours in kernels.items()}
+    library = torch.library.Library("torchvision", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for device in devices:
-            for name, kernel, key in (
-                (_FORWARD, _forward, device),
-                (_FORWARD, _forward, f"Autograd{device}"),
-                (_FORWARD, _forward_under_autocast, f"Autocast{device}"),
-                (_BACKWARD, _backward, device),
-            ):
-                library.impl(name.split("::")[1], kernel, key, allow_override=True)
-        library.impl("deform_conv2d", _forward, "FuncTorchBatched", allow_override=True)
-
-    undo.callback(register_symbolic(_FORWARD, _traced_node))
+        for (name, key), kernel in switches.items():
+            library.impl(name.split("::")[1], kernel, key, with_keyset=True, allow_override=True)
     # The compiler's cache on disk would hand our kernels to a process that has not loaded them.
-    config = torch.compiler.config
-    replace(undo, config, "cache_key_tag", f"{config.cache_key_tag}+deformkit")
+    # Another thread may patch between a graph's key and its trace, so even "off" needs its own tag.
+    extend_compiler_cache_tag("+deformkit", lambda: "-on" if _is_on.is_set() else "-off")
+    return library
 
 
-def patch_torchvision() -> Patch:
-    """Sends `torchvision.ops.deform_conv2d` and `DeformConv2d` to deformkit's kernels.
+def _switch_on(changes: Changes) -> None:
+    if not _is_on.is_set():
+        _register()
+        changes.undo.callback(register_symbolic(_FORWARD, _traced_node))
+        changes.undo.callback(_is_on.clear)
+        _is_on.set()
+        changes.note("deform_conv2d")
 
-    It reaches earlier imports, existing modules and TorchScript programs. Calling it again changes
-    nothing.
 
-    Returns:
-        A handle that has `undo()` and is a context manager.
-    """
-    return Patch("torchvision", _install)
+OPERATOR = Rule(also=_switch_on)
