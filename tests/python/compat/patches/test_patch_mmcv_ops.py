@@ -61,12 +61,14 @@ def pool_by_definition(input, offset, ratio):
 
 
 @pytest.mark.parametrize("ratio", [0, 2])
-def test_deformable_pooling(ratio, ops):
+def test_deformable_pooling(ratio, ops, device):
     tensors = [torch.randn(shape).bfloat16().double() for shape in ((3, 2, 7, 9), (6, 2, 2, 3))]
     expected = results(lambda *t: pool_by_definition(*t, ratio), *tensors)
     layer = ops.DeformRoIPool((2, 3), 0.5, ratio, 0.25)
     for dtype in DTYPES:
-        found = results(lambda x, o: layer(x, ROIS.to(x), o), *(t.to(dtype) for t in tensors))
+        found = results(
+            lambda x, o: layer(x, ROIS.to(x), o), *(t.to(device, dtype) for t in tensors)
+        )
         for name, tensor in found.items():
             assert tensor.dtype == dtype
             assert_near(tensor, expected[name], name)

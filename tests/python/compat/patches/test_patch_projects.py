@@ -37,18 +37,24 @@ def attention(value, locations, weights):
     return callers.attention(value, LEVELS, locations, weights)
 
 
-def check_every_dtype(function, definition, tensors):
+@pytest.fixture
+def check_every_dtype(device):
     """On values that each dtype holds exactly, and then under autocast with mixed dtypes."""
-    tensors = [tensor.bfloat16().double() for tensor in tensors]
-    expected = results(definition, *tensors)
-    for dtype in DTYPES:
-        for name, found in results(function, *(t.to(dtype) for t in tensors)).items():
-            assert found.dtype == dtype
-            assert_near(found, expected[name], name)
-    with torch.autocast("cpu"):
-        mixed = results(function, tensors[0].bfloat16(), *(t.float() for t in tensors[1:]))
-    for name, found in mixed.items():
-        assert_near(found, expected[name], name, dtype=torch.bfloat16)
+
+    def check(function, definition, tensors):
+        tensors = [tensor.bfloat16().double() for tensor in tensors]
+        expected = results(definition, *tensors)
+        for dtype in DTYPES:
+            for name, found in results(function, *(t.to(device, dtype) for t in tensors)).items():
+                assert found.dtype == dtype
+                assert_near(found, expected[name], name)
+        first, *rest = (tensor.to(device, torch.float32) for tensor in tensors)
+        with torch.autocast(device.type, torch.bfloat16):
+            mixed = results(function, first.bfloat16(), *rest)
+        for name, found in mixed.items():
+            assert_near(found, expected[name], name, dtype=torch.bfloat16)
+
+    return check
 
 
 @pytest.mark.parametrize(
@@ -60,7 +66,7 @@ def check_every_dtype(function, definition, tensors):
         ("detrex.caller", "from detrex import _C", "_C"),
     ],
 )
-def test_the_attention_extension(module, imports, extension, tree):
+def test_the_attention_extension(module, imports, extension, tree, check_every_dtype):
     attend = load_patched(
         tree, False, module, imports, callers.attention_function(extension)
     ).attend
@@ -121,7 +127,7 @@ def test_mmcvs_extension_fills_the_callers_gradients(tree):
         ("src.zoo.rtdetr.utils", "deformable_attention_core_func", (2, 3)),
     ],
 )
-def test_plain_functions(module, name, points, is_imported_first, tree):
+def test_plain_functions(module, name, points, is_imported_first, tree, check_every_dtype):
     module = load_patched(tree, is_imported_first, module, callers.plain_function(name))
     function, tensors = getattr(module, name), attention_inputs(*points)
 
@@ -135,7 +141,7 @@ def test_plain_functions(module, name, points, is_imported_first, tree):
 
 
 @pytest.mark.parametrize("package", ["rfdetr.models", "a_fork"])
-def test_a_value_whose_pixels_come_last(package, tree):
+def test_a_value_whose_pixels_come_last(package, tree, check_every_dtype):
     source = callers.plain_function("ms_deform_attn_core_pytorch", "value.permute(0, 3, 1, 2)")
     module = load_patched(tree, False, f"{package}.ops.functions.ms_deform_attn_func", source)
 
@@ -208,7 +214,7 @@ def test_dcnv3_has_a_version_while_it_stands_in(tree):
 
 
 @pytest.mark.parametrize("is_cloned", [False, True])
-def test_the_dcnv4_package(is_cloned, tree):
+def test_the_dcnv4_package(is_cloned, tree, check_every_dtype):
     if is_cloned:
         tree.add("DCNv4.functions.dcnv4_func", "raise NotImplementedError('unknown GPU')")
         tree.add("DCNv4.__init__", "from .functions import dcnv4_func")
@@ -332,7 +338,7 @@ DETECTRON2 = (
         ("detectron2.layers.deform_conv", DETECTRON2, True),
     ],
 )
-def test_layers_that_refuse_the_cpu(name, sources, is_imported_first, tree):
+def test_layers_that_refuse_the_cpu(name, sources, is_imported_first, tree, check_every_dtype):
     input, offset, _, weight, _ = tensors = conv_inputs()
     expected = results(convolution, *tensors)
     expected_plain = convolution(input, offset, None, weight, None)

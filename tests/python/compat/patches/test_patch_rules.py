@@ -6,6 +6,7 @@ import importlib.machinery
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import callers
 import deformkit
 from callers import LEVELS, STARTS, attention_inputs
 from compat_support import assert_same, our_operators, results
-from deformkit._runtime import library
+from deformkit._runtime import cuda, library
 from deformkit.compat._patches import handle, table
 from deformkit.compat._patches.rule import Rule
 from support import assert_near, jit, run_python
@@ -159,6 +160,25 @@ def test_the_portable_path_replaces_no_working_kernel(has_kernel, tree, monkeypa
     assert our_operators(call, *attention_inputs(6)) == []
     tensors = (torch.ones(1, 1, 2, 2), torch.ones(1, 2, 2, 2), torch.ones(1, 1, 1, 1))
     assert our_operators(torchvision.ops.deform_conv2d, *tensors) == []
+
+
+@pytest.mark.parametrize(
+    ("version", "obstacle", "mismatch", "is_served"),
+    [
+        ("13.0", None, None, True),
+        (None, None, None, False),
+        ("13.0", "the driver is too old", None, False),
+        ("13.0", None, "wrong results", False),
+    ],
+)
+def test_which_gpus_are_served(version, obstacle, mismatch, is_served, monkeypatch):
+    """The version is None on ROCm."""
+    monkeypatch.setattr(torch.version, "cuda", version)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(cuda, "obstacle", lambda _: obstacle)
+    monkeypatch.setattr(cuda, "KERNELS", {"op": SimpleNamespace(_mismatches={(): mismatch})})
+    assert cuda.has_working_kernels(torch.device("cuda", 0)) == is_served
+    assert not cuda.has_working_kernels(torch.device("mps"))
 
 
 @pytest.mark.parametrize(
