@@ -49,8 +49,8 @@ def _operator(rank: int) -> Operator:
     )
 
 
-# Each is an `entry_point` of _runtime/autograd.py. They take the arguments of the operators'
-# schemas, so they also serve padding that differs by side.
+# Each is an `entry_point` of _runtime/autograd.py, and takes the arguments of its operator in
+# _runtime/schemas.txt: `mask` follows `bias` there, and `padding` has all begins, then all ends.
 call_conv1d, call_conv2d, call_conv3d = (register(_operator(rank)) for rank in (1, 2, 3))
 
 
@@ -94,7 +94,8 @@ def deform_conv2d(
     Args:
         input: (batch, in_channels, height, width).
         offset: (batch, offset_groups * taps * 2, out_height, out_width), in pixels. Each tap of
-            the kernel, in row-major order, has a pair (dy, dx).
+            the kernel, in row-major order, has a pair (dy, dx). The input's channels are split
+            evenly into offset groups, each with offsets of its own. This shape says how many.
         weight: (out_channels, in_channels / groups, kernel_height, kernel_width).
         bias: (out_channels).
         stride: an integer, or one per axis. So is `dilation`.

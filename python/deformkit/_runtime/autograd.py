@@ -3,6 +3,9 @@
 The output and the first gradients come from the native kernels, under torch.func too. Second
 derivatives and forward AD come from the portable path. torch.library.register_autograd cannot
 express that: under it, torch.func.jvp silently gives zeros.
+
+Here a *kernel* is the dispatcher's word: the function that serves an operator at one dispatch key.
+The *native* kernels are those of the compiled libraries.
 """
 
 from collections.abc import Callable, Sequence
@@ -59,6 +62,7 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
     op, backward_op, count = operator.forward_op, operator.backward_op, len(operator.tensor_names)
 
     def first_gradients(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        # The first entry, here and in the result, is that of `options`.
         wanted = ctx.needs_input_grad[1:]
         if grad_output is None:
             return (None,) * (1 + count)
@@ -82,6 +86,7 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
         # A program that was exported earlier meets the ONNX exporter here, as it is retraced.
         if type(arguments[0]) is not Tensor and is_retracing_for_onnx(arguments[0]):
             return operator.onnx(*arguments)
+        # The native kernels have no forward AD, so plain operations carry the tangents.
         if _have_tangents(arguments):
             operator.check(*arguments)
             with autocast_disabled():
@@ -137,7 +142,7 @@ def entry_point(operator: Operator, kernel: Callable[..., Tensor]) -> Callable[.
                 return operator.onnx(*arguments) if is_exporting_onnx() else op(*arguments)
             if not getattr(arguments[0], "is_cpu", False) or is_autocasting() or is_in_torch_func():
                 return op(*arguments)
-            # Nothing stands above autograd, so a round trip through the dispatcher can be spared.
+            # The dispatcher would go straight to `kernel`, so calling it here saves that time.
             return kernel(*arguments)
         except RuntimeError:
             # The autocast kernel does this itself, with the dtypes that the operator saw.

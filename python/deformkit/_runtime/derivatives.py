@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit._runtime.internals import autocast_disabled, is_in_forward_ad, is_in_torch_func
+from deformkit._runtime.internals import (
+    autocast_disabled,
+    is_in_forward_ad,
+    is_in_torch_func,
+    without_ended_levels,
+)
 
 Results = tuple[Any, ...]
 Function = Callable[..., Results]
@@ -28,9 +33,11 @@ def _vjp_by_autograd(
 ) -> Sequence[Tensor]:
     """What `torch.func.vjp` computes. That one refuses to run under checkpointing's hooks."""
     create_graph = torch.is_grad_enabled()
+    # Detaching would also drop the tangents of forward AD, which works without grad mode.
+    stay_attached = create_graph or is_in_forward_ad()
     with torch.enable_grad():
         # Fresh tensors, or one that also feeds another argument would get that share twice.
-        sources = [s.view_as(s) if create_graph else s.detach() for s in sources]
+        sources = [s.view_as(s) if stay_attached else s.detach() for s in sources]
         results = function(*(source.requires_grad_() for source in sources))
     pairs = [pair for pair in zip(results, grad_results, strict=True) if pair[0].requires_grad]
     if not pairs:
@@ -60,18 +67,21 @@ def backward_of(function: Function, wanted: Sequence[bool]) -> Function:
             results = function(*_with_replaced(arguments, places, sources))
             return tuple(results[at] for at in used)
 
-        sources, pulls = [arguments[at] for at in places], tuple(grad_results[at] for at in used)
+        sources = [without_ended_levels(arguments[at]) for at in places]
+        cotangents = tuple(grad_results[at] for at in used)
         with autocast_disabled():
             if is_in_torch_func():
-                found = torch.func.vjp(restricted, *sources)[1](pulls)
+                found = torch.func.vjp(restricted, *sources)[1](cotangents)
             else:
-                found = _vjp_by_autograd(restricted, sources, pulls)
+                found = _vjp_by_autograd(restricted, sources, cotangents)
         return tuple(_with_replaced(nothing, places, found))
 
     return backward
 
 
 class _Recomputed(torch.autograd.Function):
+    """Checkpointing that works under torch.func too, which torch.utils.checkpoint does not."""
+
     generate_vmap_rule = True
 
     @staticmethod

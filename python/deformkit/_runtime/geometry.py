@@ -23,7 +23,7 @@ def output_size(
 ) -> list[int]:
     """The output's spatial size. `padding` has all begins, then all ends.
 
-    This copies src/core/conv_shape.cpp, which cannot take symbolic sizes. Code that torch.compile
+    This copies src/core/geometry.h, which cannot take symbolic sizes. Code that torch.compile
     traces must call it directly, as PyTorch 2.10 cannot trace the properties of `Geometry`.
     """
     rank = len(input)

@@ -109,6 +109,13 @@ def call_at_next_level(op: Callable[..., Any], *arguments: Any) -> Any:
 torch_func_disabled = torch._C._DisableFuncTorch
 
 
+def without_ended_levels(tensor: Tensor) -> Tensor:
+    """Drops the wrappers of transforms that have returned. A new `vjp` fails on nested ones."""
+    while _functorch.is_dead_tensor_wrapper(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor that holds the data inside torch.func's wrappers. Axes of vmap come first."""
     if not _functorch.is_functorch_wrapped_tensor(tensor):

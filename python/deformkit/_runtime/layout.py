@@ -1,4 +1,7 @@
-"""The memory formats of results, as src/torch/views.cpp chooses them."""
+"""The memory formats of results, as the binding chooses them.
+
+`is_channels_last` copies src/torch/views.cpp, which cannot take fake tensors.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -29,7 +29,9 @@ class Operator:
     """All that sets one operator apart. `registration.register` derives the rest.
 
     Its schemas, `name` and `name_backward`, stand in schemas.txt.
-    The result has the first tensor's dtype. Each callable takes the forward operator's arguments.
+    The result has the first tensor's dtype. Unless its comment says otherwise, each callable takes
+    the forward operator's arguments. `output_mask` is PyTorch's name for the flags that say which
+    gradients are wanted. It has nothing to do with the `mask` that scales the samples.
     """
 
     name: str
@@ -48,7 +50,8 @@ class Operator:
     # number of times that the backward pass does as many, given its output_mask.
     flops: Callable[..., int]
     backward_passes: Callable[[Sequence[bool]], int]
-    # Small calls that between them reach every kernel, for the self-check and for `doctor`.
+    # Small calls that between them reach every kernel, for the self-check and for `doctor`. It is
+    # given the source of their tensors.
     examples: Callable[[Noise], Iterable[Sequence[Any]]]
     # Whether a channels-last tensor gets a channels-last gradient. All others are contiguous.
     channels_last_gradients: bool = False
@@ -73,7 +76,7 @@ class Operator:
     def blame_arguments(self, arguments: Sequence[Any]) -> None:
         """After a failed call, raises the shape rule's error if it has one.
 
-        C++ can raise only a RuntimeError, and this one is a ValueError as well.
+        C++ can raise only a RuntimeError, but callers may catch ArgumentError or ValueError.
         """
         if is_tracing():
             return

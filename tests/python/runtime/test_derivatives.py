@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad, jacrev, jvp, vjp, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -90,6 +91,12 @@ def by_vjp_of_grad(case):
     return vjp(grad(case.loss, case.every), *case.tensors)[1](case.directions)
 
 
+def by_jvp_of_vjp_of_grad(case):
+    """Both inner transforms have returned by the time that their saved tensors are used."""
+    gradients, backward = vjp(grad(case.loss, case.every), *case.tensors)
+    return jvp(backward, (gradients,), (case.directions,))[1]
+
+
 def by_jvp_of_grad(case):
     return jvp(grad(case.loss, case.every), case.tensors, case.directions)[1]
 
@@ -126,6 +133,19 @@ def test_third_derivatives_through_chunks(device, monkeypatch, kind):
     monkeypatch.setattr(portable, "CHUNK_SAMPLES", int(case.samples_per_image * 0.6))
     options = {"fast_mode": True, "nondet_tol": 1e-9}
     assert torch.autograd.gradgradcheck(case.gradients, case.call.leaves(), **options)
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_the_backward_operator_keeps_its_arguments_tangents(device, grad_mode):
+    case = Case("conv", device)
+    options = (*case.call.op_arguments[5:], [True] * 5)
+    with torch.set_grad_enabled(grad_mode), forward_ad.dual_level():
+        duals = list(map(forward_ad.make_dual, case.tensors, case.directions))
+        grad_output = 2 * case.call.function(*duals)
+        gradients = torch.ops.deformkit.deform_conv2d_backward(grad_output, *duals, *options)
+        tangents = [forward_ad.unpack_dual(gradient).tangent for gradient in gradients]
+    for found, right in zip(tangents, case.differenced_hessian_product(), strict=True):
+        assert_near(found, right, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("name", conv_cases.NAMES)
