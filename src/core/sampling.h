@@ -34,7 +34,8 @@ DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
                                                   const Real (&offset)[Rank],
                                                   const Index (&size)[Rank], bool edge_gradient) {
   constexpr Real kFar = static_cast<Real>(Index{1} << (8 * sizeof(Index) - 2));
-  // An offset this far above a whole number is past it. At -1 only `edge_gradient` admits zero.
+  // A sample in cell -1 is inside if its fraction exceeds this. So one at exactly -1, whose
+  // fraction is 0, is inside only with `edge_gradient`.
   const Real edge = edge_gradient ? Real(-1) : Real(0);
   Sample<Rank, Real, Index> sample;
   Real presence = 1;

@@ -12,9 +12,10 @@
 
 namespace deformkit::binding {
 
-// `Read` turns an operator's arguments into a checked call. A `Scope` is made from the first tensor
-// and the `Switches`, which follow the operator's own arguments. It gives the back end's context,
-// and a workspace from PyTorch's allocator. A call is checked and planned before it allocates.
+// `Read` turns an operator's arguments into a checked call. A `Scope` gives the back end's context,
+// and a workspace from PyTorch's allocator. It is made from the first tensor and the `Switches`:
+// further arguments that carry settings, such as TF32, to the CUDA kernels. The CPU has none.
+// A call is checked and planned before it allocates.
 template <auto Read, class Scope, class... Switches>
 struct Kernels;
 
@@ -54,6 +55,7 @@ struct Kernels<Read, Scope, Switches...> {
           allocate_gradient(call.op(), arguments.first, call.shape().dtype, tensor)...};
     };
     auto gradients = std::apply(allocate_all, tensors);
+    // The plan was made for gradients without memory. Now the call gets their addresses.
     call.replace(std::apply(views, tensors), /*alignment=*/1);
     run(plan, call.bind_grad_output(grad_view), scope);
     return gradients;

@@ -1,7 +1,7 @@
 // How a convolution's input channels are cut up for the kernels.
 //
 // A *block* is up to 64 channels that share an offset group, a power of two of them. It is staged
-// as one channels-last *plane*, so that a corner is a few whole vectors and no load needs a mask.
+// as one channels-last *plane*, so that a corner is a few whole vectors and no load is partial.
 //
 // A *strip* is the blocks that one product sums over. Its depth axis lists the blocks, widest
 // first, and within each block the taps. So a block's channels at one tap start on a multiple of
@@ -37,8 +37,9 @@ struct ChannelBlock {
   int64_t depth;   // Where it starts on the strip's depth axis.
 };
 
-// It has channel `first_channel + run * run_step + lane * channel_step` for every run and lane. The
-// channels of one run share an offset group.
+// A strip is `runs` runs of `lanes` channels each, and the channels of one *run* share an offset
+// group. It has channel `first_channel + run * run_step + lane * channel_step` for every run and
+// lane.
 struct Strip {
   int64_t index;
   int64_t first_channel;

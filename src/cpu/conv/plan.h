@@ -11,6 +11,10 @@
 // 4. The panel times the weights is added to the tile's outputs. That product goes one *microtile*
 //    at a time, which is as many sums as the vector registers hold.
 //
+// A *strip* is the input channels that one such product sums over, and a *position* is a pixel's
+// index in a staged plane. "Offset" alone is the operator's tensor, but an offset "in" a buffer and
+// a name that ends in `_offset` are distances in memory, except for `grad_offset`.
+//
 // A *worker* is a thread with its own scratch, and a *task* is the unit of work that it takes.
 #pragma once
 
@@ -22,7 +26,8 @@
 
 namespace deformkit::cpu {
 
-// Loops over a tile's pixels run in whole vectors of any instruction set.
+// Loops over a tile's pixels run to a multiple of this, a *granule*, which is whole vectors of any
+// instruction set.
 inline constexpr int64_t kPixelGranule = 16;
 
 // What both passes share. Sizes count elements of the *compute type*, which is float64 for float64

@@ -19,7 +19,7 @@ struct TapSamples {
   Real* weight;       // A row per corner, mask included.
   Real* fraction;     // A row per axis.
   Real* mask;
-  Real* presence;
+  Real* presence;  // 1 inside the image, 0 outside, NaN for a NaN offset.
 
   // The samples of `count` taps, from tap `first` on.
   DEFORMKIT_INLINE TapSamples from_tap(int64_t first, int64_t count = 1) const {
@@ -66,7 +66,8 @@ class SampleTable {
   }
 
  private:
-  // Offsets are read into the fractions' rows, so those lie in the offset tensor's order.
+  // All the table's taps. `fill` copies the offsets into the rows of `fraction`, in the order of
+  // the offset tensor's channels, and `locate_tap` then replaces each by its fraction.
   DEFORMKIT_INLINE TapSamples<Real> whole() const {
     const int rank = plan_.shape.rank;
     const int64_t section = plan_.table_taps * plan_.tile_pixels;
