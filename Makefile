@@ -138,6 +138,15 @@ build/projects/.installed: pyproject.toml | $(VENV)/.created
 test-projects: install-for-tests build/projects/.installed ## Patch mmdetection, Ultralytics and others
 	PYTHONPATH=build/projects $(BIN)/python -m pytest tests/python/compat/against_projects.py $(ARGS)
 
+build/deploy/.installed: pyproject.toml | $(VENV)/.created
+	rm -rf $(@D)
+	$(PIP_INSTALL) --no-deps --no-compile --target $(@D) --group deploy
+	@touch $@
+
+.PHONY: test-deploy
+test-deploy: install-for-tests build/deploy/.installed ## Run exported models in other programs
+	PYTHONPATH=build/deploy $(PYTEST) tests/python/deploy/against_*.py $(ARGS)
+
 # $(call configure,PRESET) sets up build/PRESET, as CMakePresets.json describes it.
 configure = cmake --preset $(1) --log-level=WARNING -DDEFORMKIT_WERROR=$(WERROR)
 # $(call test_cpu_library,FOLDER) leaves out the CUDA emulator, which is slow to compile.
@@ -240,7 +249,7 @@ format: $(call packages,lint) ## Format every source file
 .PHONY: check-all
 check-all: lint test test-oldest-torch test-large test-mmcv ## Run the linters and all the tests above
 check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
-check-all: test-projects test-cuda-archs test-cuda-old rehearse-gpu
+check-all: test-deploy test-projects test-cuda-archs test-cuda-old rehearse-gpu
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

@@ -10,6 +10,7 @@ from deformkit._conv.layers import DeformConv1d, DeformConv2d, DeformConv3d
 from deformkit._conv.packed_layers import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 from deformkit._gather.functions import deform_aggregate2d, multi_scale_deform_attn
 from deformkit._runtime.checks import ArgumentError
+from deformkit._runtime.export import export_as
 from deformkit._runtime.library import FallbackWarning
 from deformkit._tools.convert import convert
 from deformkit._tools.explain import explain
@@ -38,6 +39,7 @@ __all__ = [
     "deform_conv2d",
     "deform_conv3d",
     "explain",
+    "export_as",
     "multi_scale_deform_attn",
     "offset_from_flow",
     "offset_report",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deformkit._conv.examples import conv_examples
+from deformkit._conv.export import grid_sample_conv, torchvision_conv
 from deformkit._conv.onnx import onnx_conv
 from deformkit._conv.portable import portable_conv
 from deformkit._conv.shape import check_conv
@@ -42,6 +43,8 @@ def _operator(rank: int) -> Operator:
         portable=portable_conv,
         samples_per_image=_samples_per_image,
         onnx=functools.partial(onnx_conv, rank),
+        grid_sample=functools.partial(grid_sample_conv, rank),
+        torchvision=functools.partial(torchvision_conv, rank) if rank < 3 else None,
         flops=_flops,
         backward_passes=_backward_passes,
         channels_last_gradients=True,

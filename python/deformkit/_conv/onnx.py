@@ -6,10 +6,9 @@ from operator import index
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from deformkit._conv.portable import tap_positions
+from deformkit._conv.export import grid_sample_conv, in_any_rank
 from deformkit._runtime.checks import fail
 from deformkit._runtime.geometry import Geometry
 from deformkit._runtime.internals import (
@@ -20,7 +19,6 @@ from deformkit._runtime.internals import (
     traced_sizes,
 )
 from deformkit._runtime.onnx import require_opset
-from deformkit._runtime.portable import widened
 
 
 def _attributes(
@@ -107,45 +105,7 @@ def _symbolic_2d(graph: Any, *arguments: Any) -> Any:
 register_symbolic("deformkit::deform_conv2d", _symbolic_2d)
 
 
-def _as_one_row(*arguments: Any) -> Tensor:
-    input, offset, weight, bias, mask, stride, padding, dilation, edge_gradient = arguments
-    offset = torch.stack([torch.zeros_like(offset), offset], 2)
-    offset = offset.reshape(offset.shape[0], 2 * index(offset.shape[1]), 1, offset.shape[3])
-    tensors = (input.unsqueeze(2), offset, weight.unsqueeze(2), bias)
-    options = ([1, stride[0]], [0, padding[0], 0, padding[1]], [1, dilation[0]], edge_gradient)
-    mask = None if mask is None else mask.unsqueeze(2)
-    return _node_2d("deform_conv1d", *tensors, mask, *options).squeeze(2)
-
-
-def _through_grid_sample(*arguments: Any) -> Tensor:
-    input, offset, weight, bias, mask, stride, padding, dilation, _ = arguments
-    kernel = [index(size) for size in weight.shape[2:]]
-    geometry = Geometry(input.shape[2:], kernel, stride, padding, dilation)
-    batch, channels, taps = input.shape[0], index(input.shape[1]), math.prod(kernel)
-    offset_groups, pixels = index(offset.shape[1]) // (3 * taps), math.prod(geometry.output)
-
-    shifts = widened(offset).reshape(batch * offset_groups, taps, 3, pixels)
-    numbers = torch.arange(pixels, device=input.device)
-    bases = tap_positions(numbers, geometry.output, kernel, stride, padding, dilation)
-    # GridSample wants (x, y, z) with the volume from -1 to 1. Far samples must stay finite.
-    grid = [
-        ((2 * (bases[axis].t() + shifts[:, :, axis]) + 1) / geometry.input[axis] - 1).clamp(-3, 3)
-        for axis in (2, 1, 0)
-    ]
-    volumes = widened(input).reshape(-1, channels // offset_groups, *geometry.input)
-    samples = F.grid_sample(volumes, torch.stack(grid, -1).unsqueeze(1), align_corners=False)
-    if mask is not None:
-        samples = samples * widened(mask).reshape(-1, 1, 1, taps, pixels)
-    return F.conv3d(
-        samples.reshape(batch, channels * taps, *geometry.output),
-        widened(weight).reshape(index(weight.shape[0]), -1, 1, 1, 1),
-        None if bias is None else widened(bias),
-        groups=channels // index(weight.shape[1]),
-    ).to(input.dtype)
-
-
 def onnx_conv(rank: int, *arguments: Any) -> Tensor:
     if rank == 3:
-        require_opset("deform_conv3d", "a 3D GridSample", 20)
-        return _through_grid_sample(*arguments)
-    return _node_2d("deform_conv2d", *arguments) if rank == 2 else _as_one_row(*arguments)
+        return grid_sample_conv(rank, *arguments)
+    return in_any_rank(_node_2d, rank, *arguments)

@@ -3,6 +3,7 @@
 It copies src/core/conv_shape.cpp, which cannot take the symbolic sizes of fake tensors.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -102,7 +103,7 @@ def _size_cause(geometry: Geometry, found: list[int], name: str) -> str:
     """Which option the convolution that predicted a map of size `found` was probably not given."""
     for option, default in (("stride", 1), ("padding", 0), ("dilation", 1)):
         values = getattr(geometry, option)
-        guess = geometry._replace(**{option: [default] * len(values)})
+        guess = dataclasses.replace(geometry, **{option: [default] * len(values)})
         if [max(size, 0) for size in guess.output] == found:
             return (
                 f"{extent_text(found)} is what {option} {default} gives: the convolution that "

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from deformkit._gather.examples import aggregate_examples, attention_examples
-from deformkit._gather.onnx import onnx_aggregate, onnx_attention
+from deformkit._gather.export import grid_sample_aggregate, grid_sample_attention
 from deformkit._gather.portable import portable_aggregate, portable_attention
 from deformkit._gather.shape import AGGREGATE, ATTENTION, check_aggregate, check_attention
 from deformkit._runtime.arguments import Padding, PerAxis, named_padding, per_axis
 from deformkit._runtime.checks import fail
+from deformkit._runtime.export import form_being_written
 from deformkit._runtime.internals import is_scripting, is_tracing, script_isinstance
 from deformkit._runtime.onnx import is_exporting_onnx
 from deformkit._runtime.operator import Operator
@@ -55,7 +56,8 @@ _call_aggregate = register(
         check=check_aggregate,
         portable=portable_aggregate,
         samples_per_image=_aggregate_samples,
-        onnx=onnx_aggregate,
+        onnx=grid_sample_aggregate,
+        grid_sample=grid_sample_aggregate,
         flops=_aggregate_flops,
         backward_passes=_backward_passes,
         examples=aggregate_examples,
@@ -72,7 +74,8 @@ _call_attention = register(
         check=check_attention,
         portable=portable_attention,
         samples_per_image=_attention_samples,
-        onnx=onnx_attention,
+        onnx=grid_sample_attention,
+        grid_sample=grid_sample_attention,
         flops=_attention_flops,
         backward_passes=_backward_passes,
         examples=attention_examples,
@@ -166,7 +169,7 @@ def _from_list(shapes: Any) -> tuple[Tensor | None, list[int]]:
             "spatial_shapes must be a tensor or a list of (height, width) pairs of integers, but "
             f"is {shapes!r}. A single level is [(height, width)].",
         )
-    if sizes and is_tracing() and not is_exporting_onnx():
+    if sizes and is_tracing() and not is_exporting_onnx() and form_being_written() is None:
         # The tracer cannot record a list of symbolic integers.
         return torch.stack([torch.as_tensor(size) for size in sizes]).view(-1, 2), []
     return None, sizes

@@ -137,7 +137,9 @@ def portable_aggregate(
 def _level_anchors(shapes: Tensor, value: Tensor, points: int) -> _Anchors:
     """Shapes that were not checked, and do not tile `value`, read nothing and give NaN."""
     pixels, (heights, widths) = value.shape[1], shapes.unbind(1)
-    faults = (heights < 1) | (widths < 1) | (heights > pixels // widths.clamp(min=1))
+    # The ONNX exporter cannot divide an integer by a tensor.
+    tallest = (torch.zeros_like(widths) + pixels) // widths.clamp(min=1)
+    faults = (heights < 1) | (widths < 1) | (heights > tallest)
     areas = torch.where(faults, pixels + 1, heights * widths)
     valid = areas.sum() == pixels
 

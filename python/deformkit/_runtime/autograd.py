@@ -16,6 +16,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
+from deformkit._runtime.export import exported, form_being_written, strictly_exported
 from deformkit._runtime.internals import (
     any_requires_grad,
     autocast_disabled,
@@ -27,7 +28,7 @@ from deformkit._runtime.internals import (
     is_in_torch_func,
     is_tracer_on,
 )
-from deformkit._runtime.onnx import is_exporting_onnx, is_retracing_for_onnx
+from deformkit._runtime.onnx import is_retracing_for_onnx
 from deformkit._runtime.operator import Operator
 
 
@@ -85,7 +86,7 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
     def kernel(*arguments: Any) -> Any:
         # A program that was exported earlier meets the ONNX exporter here, as it is retraced.
         if type(arguments[0]) is not Tensor and is_retracing_for_onnx(arguments[0]):
-            return operator.onnx(*arguments)
+            return exported(operator, arguments)
         # The native kernels have no forward AD, so plain operations carry the tangents.
         if _have_tangents(arguments):
             operator.check(*arguments)
@@ -135,11 +136,12 @@ def entry_point(operator: Operator, kernel: Callable[..., Tensor]) -> Callable[.
 
     def call(*arguments: Any) -> Any:
         if is_dynamo_compiling():
-            return op(*arguments)
+            form = form_being_written()
+            return op(*arguments) if form is None else strictly_exported(operator, form, arguments)
         try:
-            # Tensor subclasses and tracers must see the operator, and ONNX exporters its ONNX form.
+            # Tensor subclasses and tracers must see the operator, or the form that is exported.
             if has_torch_function(arguments) or is_tracer_on():
-                return operator.onnx(*arguments) if is_exporting_onnx() else op(*arguments)
+                return exported(operator, arguments)
             if not getattr(arguments[0], "is_cpu", False) or is_autocasting() or is_in_torch_func():
                 return op(*arguments)
             # The dispatcher would go straight to `kernel`, so calling it here saves that time.

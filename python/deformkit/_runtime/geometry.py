@@ -1,7 +1,7 @@
 """How a kernel slides over an input, for convolution and aggregation alike."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from deformkit._runtime.checks import SIZE_LIMIT, fail, shape_text, surely
 
@@ -23,15 +23,15 @@ def output_size(
 ) -> list[int]:
     """The output's spatial size. `padding` has all begins, then all ends.
 
-    This copies src/core/geometry.h, which cannot take symbolic sizes. Code that torch.compile
-    traces must call it directly, as PyTorch 2.10 cannot trace the properties of `Geometry`.
+    This copies src/core/geometry.h, which cannot take symbolic sizes.
     """
     rank = len(input)
     padded = [input[axis] + padding[axis] + padding[rank + axis] for axis in range(rank)]
     return [(padded[a] - dilation[a] * (kernel[a] - 1) - 1) // stride[a] + 1 for a in range(rank)]
 
 
-class Geometry(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Geometry:
     """Each field has one value per spatial axis, but `padding` has all begins, then all ends."""
 
     input: Sequence[int]

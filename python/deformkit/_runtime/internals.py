@@ -194,6 +194,20 @@ script_isinstance: Callable[[Any, Any], bool] = getattr(_jit, "isinstance", _nev
 is_tracer_on: Callable[[], bool] = getattr(torch._C, "_is_tracing", _never)
 
 
+@contextlib.contextmanager
+def tracer_paused() -> Iterator[None]:
+    """Under the tracer, sizes are tensors and testing one warns. In here they are integers."""
+    if not is_tracer_on():
+        yield
+        return
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def is_scripted(module: nn.Module) -> bool:
     return isinstance(module, getattr(_jit, "ScriptModule", ()))
 

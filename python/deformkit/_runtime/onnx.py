@@ -6,7 +6,7 @@ import torch
 import torch.onnx
 
 from deformkit._runtime.checks import fail
-from deformkit._runtime.internals import STAND_IN_TENSORS
+from deformkit._runtime.internals import STAND_IN_TENSORS, assume_constant_result
 
 
 def is_exporting_onnx() -> bool:
@@ -18,6 +18,8 @@ def is_retracing_for_onnx(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, STAND_IN_TENSORS) and is_exporting_onnx()
 
 
+# Strict export traces with torch.compile's tracer, which cannot follow frames.
+@assume_constant_result
 def _requested_opset() -> int | None:
     """Neither exporter tells the model its opset, so it is read from the call to `export`."""
     frame = inspect.currentframe()

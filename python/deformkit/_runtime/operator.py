@@ -46,6 +46,8 @@ class Operator:
     samples_per_image: Callable[..., int]
     # The result in operations that the ONNX exporters know.
     onnx: Callable[..., Tensor]
+    # The result in standard operators, for `export_as("grid_sample")`.
+    grid_sample: Callable[..., Tensor]
     # The forward pass's floating-point operations, given shapes in place of tensors, and the
     # number of times that the backward pass does as many, given its output_mask.
     flops: Callable[..., int]
@@ -53,6 +55,8 @@ class Operator:
     # Small calls that between them reach every kernel, for the self-check and for `doctor`. It is
     # given the source of their tensors.
     examples: Callable[[Noise], Iterable[Sequence[Any]]]
+    # The result by torchvision's operator, where that can express it.
+    torchvision: Callable[..., Tensor] | None = None
     # Whether a channels-last tensor gets a channels-last gradient. All others are contiguous.
     channels_last_gradients: bool = False
     has_cuda_kernels: bool = True
@@ -158,6 +162,12 @@ class Operator:
 
     def _are_batched(self, arguments: Sequence[Any]) -> list[bool]:
         return _padded([name in self.batched for name in self.tensor_names], arguments)
+
+
+def autocast_dtype(tensor: Tensor, device_type: str) -> torch.dtype:
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return tensor.dtype
 
 
 def _padded(for_tensors: Sequence[bool], arguments: Sequence[Any]) -> list[bool]:

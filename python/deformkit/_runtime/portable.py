@@ -18,9 +18,14 @@ CHUNK_SAMPLES = 2**22
 _FAR = 2.0**60
 
 
+def in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, but a tracer records no cast where there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in the dtype of coordinates and sums: float32, unless it is float64."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor if tensor.dtype == torch.float64 else in_dtype(tensor, torch.float32)
 
 
 def pixel_table(pixels: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from deformkit._runtime import autograd, cuda, schemas
 from deformkit._runtime.checks import check_storage
 from deformkit._runtime.internals import key_skipper, scoped_library
 from deformkit._runtime.library import load_library, warn_if_kernels_expected
-from deformkit._runtime.operator import Operator
+from deformkit._runtime.operator import Operator, autocast_dtype
 
 # The libraries come first, because the CPU one defines the operators.
 load_library("cpu")
@@ -76,12 +76,6 @@ def _announced(portable_kernel: Callable[..., Any]) -> Callable[..., Any]:
         return results
 
     return kernel
-
-
-def autocast_dtype(tensor: Tensor, device_type: str) -> torch.dtype:
-    if tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device_type)
-    return tensor.dtype
 
 
 def _autocast_kernel(operator: Operator, device_type: str) -> Callable[..., Any]:

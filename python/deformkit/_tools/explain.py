@@ -6,7 +6,8 @@ from torch import Tensor
 from deformkit._runtime.arguments import Padding, PerAxis, conv_options
 from deformkit._runtime.cuda import KERNELS
 from deformkit._runtime.library import load_failure
-from deformkit._runtime.registration import OPERATORS, autocast_dtype
+from deformkit._runtime.operator import autocast_dtype
+from deformkit._runtime.registration import OPERATORS
 
 
 def explain(

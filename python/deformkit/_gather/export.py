@@ -1,4 +1,4 @@
-"""The ONNX forms of aggregation and attention. ONNX has no node for either."""
+"""Aggregation and attention in standard operators. ONNX has no node for either."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def _sum_of_samples(
     return sums.reshape(batch, groups, channels, locations.shape[1])
 
 
-def onnx_aggregate(input: Tensor, offset: Tensor, mask: Tensor, *options: Any) -> Tensor:
+def grid_sample_aggregate(input: Tensor, offset: Tensor, mask: Tensor, *options: Any) -> Tensor:
     require_opset(AGGREGATE, "GridSample", 16)
     kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, _ = options
     batch, height, width, channels = input.shape
@@ -45,7 +45,7 @@ def onnx_aggregate(input: Tensor, offset: Tensor, mask: Tensor, *options: Any) -
     return sums.permute(0, 3, 1, 2).reshape(batch, *geometry.output, channels).to(input.dtype)
 
 
-def onnx_attention(
+def grid_sample_attention(
     value: Tensor,
     locations: Tensor,
     weights: Tensor,

@@ -1,0 +1,122 @@
+"""Decides what a tracer or an exporter records in the place of an operator."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from deformkit._runtime.checks import fail
+from deformkit._runtime.internals import (
+    assume_constant_result,
+    autocast_disabled,
+    is_autocasting,
+    is_tracer_on,
+    tracer_paused,
+)
+from deformkit._runtime.onnx import is_exporting_onnx
+from deformkit._runtime.operator import Operator, autocast_dtype
+
+Form = Literal["torchvision", "grid_sample"]
+
+_chosen: ContextVar[Form | None] = ContextVar("deformkit_export_form", default=None)
+
+
+@contextlib.contextmanager
+def _choosing(form: Form | None) -> Iterator[None]:
+    token = _chosen.set(form)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def export_as(form: Form) -> contextlib.AbstractContextManager[None]:
+    """Inside this block, tracing, torch.export and ONNX export write `form` for our operators.
+
+    The result needs no deformkit. Eager calls, torch.compile, scripting and other threads go on
+    using our operators.
+
+    Args:
+        form: "torchvision" is torchvision's `deform_conv2d`, for converters that know it. It serves
+            convolutions in 1D and 2D, and refuses the other operators. "grid_sample" has standard
+            operators only and serves all of ours, but holds every sample in memory at once.
+
+    Example:
+        >>> layer, input = PackedDeformConv2d(4, 6, 3), torch.randn(1, 4, 8, 8)
+        >>> with export_as("grid_sample"):
+        ...     program = torch.export.export(layer, (input,))
+        >>> "ops.deformkit" in program.graph_module.code
+        False
+    """
+    if not isinstance(form, str) or form not in get_args(Form):
+        found = repr(form) if isinstance(form, str) else f"of type {type(form).__name__}"
+        fail(
+            "export_as",
+            f"form must be 'torchvision' or 'grid_sample' but is {found}. Export the model inside "
+            "the block, as in `with export_as('grid_sample'): torch.onnx.export(model, ...)`.",
+        )
+    if form == "torchvision":
+        # This defines its operator, and cannot wait until a tracer is at work.
+        import torchvision  # noqa: F401
+    return _choosing(form)
+
+
+# torch.compile's tracer, which strict export uses, runs this function and does not trace it.
+@assume_constant_result
+def form_being_written() -> Form | None:
+    """The form that `export_as` has chosen, if a tracer or an exporter is at work."""
+    is_recording = is_tracer_on() or torch.compiler.is_exporting() or is_exporting_onnx()
+    return _chosen.get() if is_recording else None
+
+
+@assume_constant_result
+def _is_for_onnx() -> bool:
+    return is_exporting_onnx()
+
+
+def _in_form(operator: Operator, form: Form, arguments: Sequence[Any]) -> Tensor:
+    if form == "grid_sample":
+        return operator.grid_sample(*arguments)
+    if operator.torchvision is None:
+        fail(
+            operator.name,
+            "export_as('torchvision') cannot express this operator, as torchvision has only a "
+            "convolution of images. Use export_as('grid_sample').",
+        )
+    # ONNX's name for torchvision's operator is DeformConv, which is our own form there.
+    return (operator.onnx if _is_for_onnx() else operator.torchvision)(*arguments)
+
+
+def _as_autocast_passes(operator: Operator, given: Sequence[Any]) -> list[Any]:
+    arguments = list(given)
+    for place in operator.places(operator.autocast) if is_autocasting() else ():
+        tensor = given[place]
+        if isinstance(tensor, Tensor) and torch.is_autocast_enabled(tensor.device.type):
+            arguments[place] = tensor.to(autocast_dtype(tensor, tensor.device.type))
+    return arguments
+
+
+def _without_traced_sizes(argument: Any) -> Any:
+    if not isinstance(argument, list):
+        return argument
+    return [int(size) if isinstance(size, Tensor) else size for size in argument]
+
+
+def strictly_exported(operator: Operator, form: Form, given: Sequence[Any]) -> Tensor:
+    """`exported` for torch.compile's tracer, under which the shape rule would limit the sizes."""
+    return _in_form(operator, form, _as_autocast_passes(operator, given))
+
+
+def exported(operator: Operator, given: Sequence[Any]) -> Tensor:
+    """A call that a tracer, an exporter or a tensor subclass is watching."""
+    if (form := form_being_written()) is None:
+        return (operator.onnx if is_exporting_onnx() else operator.forward_op)(*given)
+    arguments = _as_autocast_passes(operator, given)
+    with tracer_paused():
+        operator.check(*map(_without_traced_sizes, arguments))
+    # A patched torchvision calls us again, from inside its operator.
+    with _choosing(None), autocast_disabled():
+        return _in_form(operator, form, arguments)
