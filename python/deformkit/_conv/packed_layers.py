@@ -17,6 +17,14 @@ from deformkit._runtime.onnx import is_exporting_onnx, require_opset
 _Layer = TypeVar("_Layer", bound="_PackedDeformConv")
 
 
+def mask_sigmoid(logits: Tensor) -> Tensor:
+    """FX quantisation would clip a slice to [0, 1] before a sigmoid, but overlooks ATen's."""
+    if not is_scripting():  # noqa: SIM102
+        if isinstance(logits, torch.fx.Proxy):
+            return torch.ops.aten.sigmoid(logits)  # type: ignore[no-any-return]
+    return logits.sigmoid()
+
+
 class _Predictor(nn.Module):
     """Computes (offset, mask). It is no nn.Conv2d, so loops that initialise those skip it."""
 
@@ -41,15 +49,17 @@ class _Predictor(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, guide: Tensor) -> tuple[Tensor, Tensor | None]:
+        # FX quantisation needs every argument, the number of groups too.
+        options = (self.stride, self.padding, self.dilation, 1)
         if self.rank == 1:
-            maps = F.conv1d(guide, self.weight, self.bias, self.stride, self.padding, self.dilation)
+            maps = F.conv1d(guide, self.weight, self.bias, *options)
         elif self.rank == 2:
-            maps = F.conv2d(guide, self.weight, self.bias, self.stride, self.padding, self.dilation)
+            maps = F.conv2d(guide, self.weight, self.bias, *options)
         else:
-            maps = F.conv3d(guide, self.weight, self.bias, self.stride, self.padding, self.dilation)
+            maps = F.conv3d(guide, self.weight, self.bias, *options)
         if not self.modulated:
             return maps, None
-        return maps[:, : self.offset_channels], 2 * maps[:, self.offset_channels :].sigmoid()
+        return maps[:, : self.offset_channels], 2 * mask_sigmoid(maps[:, self.offset_channels :])
 
 
 # The exporter falls back to torch.compile's tracer, which would take `is_exporting_onnx` for False.

@@ -111,7 +111,7 @@ torch_func_disabled = torch._C._DisableFuncTorch
 
 def without_ended_levels(tensor: Tensor) -> Tensor:
     """Drops the wrappers of transforms that have returned. A new `vjp` fails on nested ones."""
-    while _functorch.is_dead_tensor_wrapper(tensor):
+    while _functorch.is_dead_tensor_wrapper(tensor):  # type: ignore[attr-defined]
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from deformkit._conv.functions import call_conv2d
+from deformkit._conv.packed_layers import mask_sigmoid
 from deformkit._runtime.arguments import PerAxis, conv_options
 from deformkit._runtime.checks import fail, shape_text
 from deformkit._runtime.geometry import output_size
@@ -94,4 +95,4 @@ def split_prediction(maps: Tensor) -> tuple[Tensor, Tensor]:
     channels = maps.shape[1] // 3 * 2
     if not is_scripting():
         (channels,) = plain_sizes([channels])
-    return maps[:, :channels], maps[:, channels:].sigmoid()
+    return maps[:, :channels], mask_sigmoid(maps[:, channels:])

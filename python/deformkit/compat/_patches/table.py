@@ -46,6 +46,10 @@ _MODULES = {
     "*.ops.dcn.functions.deform_pool": "dbnet.POOL",
     "detectron2.layers.deform_conv": "detectron2.LAYERS",
     "detectron2.evaluation.fast_eval_api": "detectron2.EVALUATOR",
+    "fvcore.nn.flop_count": "counters.FVCORE",
+    "thop.profile": "counters.THOP",
+    "ptflops.pytorch_ops": "counters.PTFLOPS_LAYERS",
+    "ptflops.aten_ops": "counters.PTFLOPS_OPERATORS",
 }
 
 # What `patch()` covers. The two that it leaves out serve the classes of deformkit.compat.mmcv.

@@ -1,0 +1,76 @@
+"""Quantising a model leaves our operator in floating point, and quantises the rest."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+from torch.ao.nn import quantized
+from torch.ao.quantization import quantize_fx
+
+from conv_cases import RANKS, layer_input, packed_layer
+from deformkit.compat.mmcv import ModulatedDeformConv2dPack
+from support import OperatorLog
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+def around(layer, rank=2):
+    for name, weight in layer.named_parameters():
+        # Offsets of about a pixel. Their rounding grows with their range.
+        if name.endswith(("predictor.weight", "conv_offset.weight")):
+            nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+    conv = getattr(nn, f"Conv{rank}d")
+    return nn.Sequential(conv(4, 4, 1), layer, conv(6, 5, 1)).eval()
+
+
+def quantised_by_fx(model, input, mapping=None):
+    mapping = mapping or quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (input,))
+    observed(input)
+    return quantize_fx.convert_fx(observed)
+
+
+def check(model, converted, input, quantised_convolutions):
+    with torch.no_grad(), OperatorLog() as log:
+        output = converted(input)
+    assert sum(name.startswith("quantized::conv") for name in log.names) == quantised_convolutions
+    assert sum(name.startswith("deformkit::") for name in log.names) == 1
+    # Activations have 7 bits, and are rounded four times on the way.
+    expected = model(input)
+    assert (output - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("rank", RANKS)
+@pytest.mark.parametrize("modulated", [True, False])
+def test_fx_quantises_the_neighbours_and_the_predictor(rank, modulated):
+    model, input = around(packed_layer(rank, modulated=modulated), rank), layer_input(rank)
+    check(model, quantised_by_fx(model, input), input, 3)
+
+
+@pytest.mark.parametrize("padding", [1, "same"])
+def test_the_predictor_can_stay_in_floating_point(padding):
+    model, input = around(packed_layer(2, stride=1, padding=padding)), layer_input(2)
+    mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    mapping.set_module_name_regex(r".*\.predictor", None)
+    check(model, quantised_by_fx(model, input, mapping), input, 2)
+
+
+def test_eager_quantisation_between_stubs():
+    stubs = quantization.DeQuantStub(), packed_layer(2), quantization.QuantStub()
+    body = around(nn.Sequential(*stubs))
+    model, input = quantization.QuantWrapper(body).eval(), layer_input(2)
+    model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+    observed = quantization.prepare(model)
+    observed(input)
+    converted = quantization.convert(observed)
+    assert isinstance(converted.module[0], quantized.Conv2d)
+    check(model, converted, input, 2)
+
+
+def test_fx_quantises_around_another_library_s_layer():
+    model, input = around(ModulatedDeformConv2dPack(4, 6, 3)), layer_input(2)
+    # Logits of the mask that lie outside [0, 1] must not be clipped.
+    nn.init.constant_(model[1].conv_offset.bias[18:], 2.0)
+    check(model, quantised_by_fx(model, input), input, 3)
