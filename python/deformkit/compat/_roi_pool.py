@@ -85,6 +85,9 @@ def deform_roi_pool(
 ) -> Tensor:
     """Aligned RoIAlign in which each bin moves by `gamma` times the box's size times its offset."""
     rows, columns = size = at_least(_OP, "output_size", output_size, 2, 1)
+    # mmcv's kernel takes an empty vector for no offset.
+    if isinstance(offset, Tensor) and offset.shape == (0,):
+        offset = None
     _check(input, rois, offset, size)
     rois = rois.detach().to(torch.promote_types(input.dtype, torch.float32))
     starts, ends = (rois[:, 1:] * spatial_scale - 0.5).split(2, 1)

@@ -60,6 +60,19 @@ def test_an_unedited_script_and_its_workers_are_switched_until_disable(environme
     assert "was not enabled" in capsys.readouterr().out
 
 
+def test_a_known_module_waits_for_a_thread_that_is_importing_deformkit(environment):
+    main(["enable"])
+    run = environment("""
+        import sys, threading, time
+
+        threading.Thread(target=__import__, args=["deformkit"]).start()
+        while "deformkit" not in sys.modules:
+            time.sleep(0.001)
+        import DCNv3
+    """)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
 def test_start_up_imports_next_to_nothing(environment):
     code = "import sys; print(*sys.modules)"
     before = set(environment(code).stdout.split())

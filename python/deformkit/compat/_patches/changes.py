@@ -17,11 +17,13 @@ from deformkit.compat._patches.switches import (
     KernelSwitch,
     Switch,
     agrees,
+    changed_defaults,
     copy_function,
     forwarding_code,
     parameters,
     takes,
 )
+from deformkit.compat._patches.table import rule_for
 
 
 def is_within(name: str, package: str) -> bool:
@@ -68,11 +70,22 @@ class Changes:
             self.switch_apply(name, ours)
         for name, ours in () if rule.borrows else rule.kernels.items():
             self._switch_kernel(name, ours)
-        names = [*rule.functions, *rule.applies]
-        if names and not rule.is_shared_name and vars(self.module).keys().isdisjoint(names):
-            self.warn(f"it has no {' or '.join(names)}")
+        if not rule.is_shared_name:
+            self._warn_of_missing(rule)
         if rule.also is not None:
             rule.also(self)
+
+    def _warn_of_missing(self, rule: Rule) -> None:
+        members, names = vars(self.module), [*rule.functions, *rule.applies]
+        missing = [name for name in names if name not in members]
+        # Where a rule has plain functions, its names are alternatives, and one is enough.
+        if missing and (missing == names or not rule.functions):
+            self.warn(f"it has no {' or '.join(missing)}")
+        for name in names:
+            if name in members and self.own(name) is None:
+                home = str(getattr(members[name], "__module__", None))
+                if not is_within(home, "deformkit") and rule_for(home) is None:
+                    self.warn(f"{name} has moved to {home}")
 
     def note(self, name: str) -> None:
         if (entry := f"{self.module.__name__}: {name}") not in self._switched:
@@ -140,6 +153,8 @@ class Changes:
             return
         if not takes(ours, names := parameters(owner.forward)[1:]):
             return self.warn(f"{name} has other arguments, ({', '.join(names)})")
+        if changed := changed_defaults(ours, owner.forward):
+            return self.warn(f"{name} has another default for {' and '.join(changed)}")
         switch = ApplySwitch(owner, ours)
 
         def is_alias(value: Any) -> bool:
@@ -174,7 +189,7 @@ class Changes:
 
     def stand_in(self, rule: Rule, failure: str) -> None:
         stand_ins.fill(self.module, rule.kernels, failure)
-        self.undo.callback(withdraw, self.module)
+        self.undo.callback(stand_ins.withdraw, self.module)
         self.note("a stand-in")
         if rule.also is not None:
             rule.also(self)
@@ -183,14 +198,3 @@ class Changes:
 def _delete(owner: Any, name: str) -> None:
     with contextlib.suppress(AttributeError):
         delattr(owner, name)
-
-
-def withdraw(module: ModuleType) -> None:
-    """Takes back an import. Code that has imported the module goes on using it."""
-    # Python fails if a module vanishes while another thread is importing it.
-    is_importing = getattr(module.__spec__, "_initializing", False)
-    if sys.modules.get(module.__name__) is module and not is_importing:
-        del sys.modules[module.__name__]
-        package, _, name = module.__name__.rpartition(".")
-        if package in sys.modules and vars(sys.modules[package]).get(name) is module:
-            delattr(sys.modules[package], name)

@@ -87,7 +87,7 @@ class Patch:
     def __init__(self, *projects: str) -> None:
         self._projects, self._thread = projects, threading.get_ident()
         with _lock:
-            if _finder not in sys.meta_path:
+            if projects and _finder not in sys.meta_path:
                 sys.meta_path.insert(0, _finder)
             new = [project for project in projects if project not in _in_force]
             for project in projects:

@@ -27,8 +27,8 @@ class Finder:
         self._searches: set[tuple[int, str]] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> ModuleSpec | None:
-        rule, search = rule_for(name), (get_ident(), name)
-        if rule is None or not self.watches(rule.split(".")[0]) or search in self._searches:
+        rule, search = self.watched_rule(name), (get_ident(), name)
+        if rule is None or search in self._searches:
             return None
         self._searches.add(search)
         try:
@@ -37,14 +37,18 @@ class Finder:
         finally:
             self._searches.remove(search)
         # A folder with no __init__.py has no loader, and would yield to an installed extension too.
-        if (spec is None or spec.loader is None) and rule not in EXTENSIONS.values():
+        if (spec is None or spec.loader is None) and not self.is_extension(rule):
             return spec
         spec = spec or ModuleSpec(name, None)
         spec.loader = _Loader(self, rule, spec.loader)  # type: ignore[assignment]
         return spec
 
-    def watches(self, project: str) -> bool:
-        return project in self._projects
+    def watched_rule(self, module: str) -> str | None:
+        rule = rule_for(module)
+        return rule if rule and rule.split(".")[0] in self._projects else None
+
+    def is_extension(self, rule: str) -> bool:
+        return rule in EXTENSIONS.values()
 
     def prepare(self) -> "Execute | None":
         """What runs and patches a module. It is None if deformkit does not load."""
@@ -71,7 +75,7 @@ class _Loader:
             return self._loader.create_module(spec)
         except ImportError as error:
             is_compiled = isinstance(self._loader, ExtensionFileLoader)
-            if not (is_ready and is_compiled and self._rule in EXTENSIONS.values()):
+            if not (is_ready and is_compiled and self._finder.is_extension(self._rule)):
                 raise
             self._failure = f"does not load ({error})"
             return None

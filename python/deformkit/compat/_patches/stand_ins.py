@@ -1,24 +1,25 @@
 """Modules that take the place of a compiled extension."""
 
 import contextlib
-import importlib
-import importlib.util
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.machinery import BuiltinImporter, ExtensionFileLoader, ModuleSpec
+from importlib.machinery import BuiltinImporter, ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from deformkit.compat._patches.hook import Finder
 from deformkit.compat._patches.rule import Function
 
 _MARK = "__deformkit_stand_in__"
 
 
 def is_stand_in(module: object) -> bool:
-    return hasattr(module, _MARK)
+    """A namesake's `__getattr__` may answer to any name, so it is not asked."""
+    return _MARK in getattr(module, "__dict__", ())
 
 
 def unsupplied(name: str, cause: str) -> Function:
@@ -53,30 +54,58 @@ def make(name: str, members: Mapping[str, Any]) -> ModuleType:
     return module
 
 
-def _is_available(name: str) -> bool:
-    """It loads compiled modules only, so that it runs no namesake's code."""
-    if name in sys.modules:
+def withdraw(module: ModuleType) -> None:
+    """Takes back an import. Code that has imported the module goes on using it."""
+    # Python fails if a module vanishes while another thread is importing it.
+    is_importing = getattr(module.__spec__, "_initializing", False)
+    if sys.modules.get(module.__name__) is module and not is_importing:
+        del sys.modules[module.__name__]
+        package, _, name = module.__name__.rpartition(".")
+        if package in sys.modules and vars(sys.modules[package]).get(name) is module:
+            delattr(sys.modules[package], name)
+
+
+class _Loans(threading.local):
+    def __init__(self) -> None:
+        self.members: dict[str, Mapping[str, Any]] = {}
+
+
+class _Lender(Finder):
+    """Decides as the extension is imported, since its borrower may first add to sys.path."""
+
+    def __init__(self) -> None:
+        super().__init__((), self._run)
+        self.loans = _Loans()
+
+    def watched_rule(self, module: str) -> str | None:
+        return module if module in self.loans.members else None
+
+    def is_extension(self, rule: str) -> bool:
         return True
-    spec = importlib.util.find_spec(name)
-    if spec is not None and isinstance(spec.loader, ExtensionFileLoader):
-        try:
-            importlib.import_module(name)
-        except ImportError:
-            return False
-    return spec is not None and spec.loader is not None
+
+    def _run(self, module: ModuleType, name: str, loader: Any, failure: str | None) -> None:
+        if failure is None:
+            loader.exec_module(module)
+        else:
+            fill(module, self.loans.members.get(name, {}), failure)
+
+
+_lender = _Lender()
 
 
 @contextlib.contextmanager
 def lent(name: str, members: Mapping[str, Any]) -> Iterator[None]:
-    """A missing extension can be imported within the block, and not after it."""
-    if _is_available(name):
-        yield
-        return
-    sys.modules[name] = make(name, members)
+    """This thread can import a missing extension within the block, and not after it."""
+    if _lender not in sys.meta_path:
+        sys.meta_path.insert(0, _lender)
+    before = _lender.loans.members
+    _lender.loans.members = {**before, name: members}
     try:
         yield
     finally:
-        sys.modules.pop(name, None)
+        _lender.loans.members = before
+        if name in sys.modules and is_stand_in(sys.modules[name]):
+            withdraw(sys.modules[name])
 
 
 def recomputed_gradients(

@@ -22,12 +22,14 @@ class _FirstImportFinder(Finder):
 
     _has_tried = False
 
-    def watches(self, project: str) -> bool:
-        return not self._has_tried and super().watches(project) and SUSPENDED not in os.environ
+    def watched_rule(self, module: str) -> str | None:
+        return None if self._has_tried or SUSPENDED in os.environ else super().watched_rule(module)
 
     def prepare(self) -> "Execute | None":
         if not self._has_tried:
             try:
+                # Only this waits for another thread that is halfway through importing deformkit.
+                import deformkit  # noqa: F401
                 from deformkit.compat._patches.handle import execute, patch_for_good
             except (ImportError, OSError) as error:
                 import warnings

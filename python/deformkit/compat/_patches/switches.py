@@ -129,6 +129,18 @@ def takes(ours: Function, names: list[str]) -> bool:
     return parameters(ours)[: len(names)] == names and all(p.default is not p.empty for p in rest)
 
 
+def changed_defaults(ours: Function, original: Function) -> list[str]:
+    """The parameters that a caller of `original` may leave out, and ours would then get wrong."""
+    defaults = {name: p.default for name, p in inspect.signature(ours).parameters.items()}
+    return [
+        name
+        for name, p in inspect.signature(original).parameters.items()
+        if p.default not in (p.empty, defaults.get(name))
+        # Its value has no effect.
+        and not (name == "im2col_step" and defaults[name] is not p.empty)
+    ]
+
+
 def agrees(function: Function, form: Form) -> bool:
     """Runs both on small examples, whatever state the importing code has put PyTorch in."""
     count = len(parameters(function))

@@ -78,6 +78,9 @@ def test_deformable_pooling(ratio, ops, device):
 def test_pooling_without_offsets_is_roi_align(ratio, ops):
     x, rois = torch.randn(3, 2, 7, 9, dtype=torch.float64), ROIS[[0, 1, 2, 3, 5]]
     expected = results(lambda x: torchvision.ops.roi_align(x, rois, (2, 3), 0.5, ratio, True), x)
+    assert_near(
+        ops.deform_roi_pool(x, rois, x.new_zeros(0), (2, 3), 0.5, ratio), expected["output"]
+    )
     for layer in (ops.DeformRoIPool((2, 3), 0.5, ratio), ops.RoIAlign((2, 3), 0.5, ratio)):
         assert_same(results(lambda x, layer=layer: layer(x, rois), x), expected)
         empty = results(lambda x, layer=layer: layer(x, rois[:0]), x)

@@ -117,6 +117,49 @@ def test_a_module_called_dcn_v2_gets_its_own_ext(tree):
     assert tree.load("dcn_v2", "import _ext")._ext.mine == 1
 
 
+def test_a_module_called_dcn_v2_gets_an_ext_that_it_puts_on_the_path(tree):
+    tree.add("build._ext", "mine = 1")
+    deformkit.patch()
+    source = f"import sys; sys.path.append({str(tree.root / 'build')!r}); import _ext"
+    module = tree.load("dcn_v2", source)
+    assert sys.modules.pop("_ext") is module._ext
+    assert module._ext.mine == 1
+
+
+def test_a_bare_folder_called_ext_keeps_its_modules(tree):
+    tree.add("_ext.notes", "mine = 1")
+    (tree.root / "_ext" / "__init__.py").unlink()
+    deformkit.patch()
+    assert tree.load("dcn_v2", "from _ext.notes import mine").mine == 1
+
+
+def test_an_ext_that_does_not_load_stands_in_for_its_borrower_alone(tree):
+    (tree.root / "_ext.so").write_text("built for another PyTorch")
+    deformkit.patch()
+    with pytest.raises(NotImplementedError, match="_ext, which does not load"):
+        tree.load("dcn_v2", "import _ext")._ext.other()
+    with pytest.raises(ImportError):
+        importlib.import_module("_ext")
+
+
+def test_another_thread_is_not_lent_an_extension(tree):
+    source = """
+        import importlib.util
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as pool:
+            found = pool.submit(importlib.util.find_spec, "_ext").result()
+    """
+    deformkit.patch()
+    assert tree.load("dcn_v2", source).found is None
+
+
+def test_a_namesake_that_answers_to_any_name_is_no_stand_in(tree):
+    tree.add("_ext", "def __getattr__(name): return ()")
+    deformkit.patch()
+    assert tree.load("dcn_v2", "import _ext")._ext is sys.modules["_ext"]
+
+
 def test_an_extension_that_does_not_load_gets_a_stand_in_until_undo(tree):
     (tree.root / f"{EXTENSION}.so").write_text("built for another PyTorch")
     with deformkit.patch():
@@ -187,6 +230,7 @@ def test_which_gpus_are_served(version, obstacle, mismatch, is_served, monkeypat
         (f"def {FUNCTION}(value, shapes): pass", r"has other arguments, \(value, shapes\)"),
         (callers.plain_function(FUNCTION, "value.flip(1)"), "gives other results"),
         ("def renamed(): pass", f"it has no {FUNCTION}"),
+        (f"from callers import attention as {FUNCTION}", "has moved to callers"),
         (f"class {FUNCTION}: pass", "switching it failed"),
     ],
 )
@@ -200,11 +244,19 @@ def test_a_changed_function_is_named_and_left_alone(source, reason, tree):
         assert UTILS not in str(patch)
 
 
-def test_a_changed_autograd_function_is_left_alone(tree):
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("im2col_step", "step", "DeformConvFunction has other arguments"),
+        ("weight, stride=1", "weight, stride=2", "has another default for stride"),
+        (" DeformConvFunction", " Renamed", "it has no DeformConvFunction"),
+    ],
+)
+def test_a_changed_autograd_function_is_left_alone(old, new, reason, tree):
     source = callers.gpu_only_convolutions("DeformConvFunction", "ModulatedDeformConvFunction")
-    module = tree.load("basicsr.ops.dcn.deform_conv", source.replace("im2col_step", "step"))
+    module = tree.load("basicsr.ops.dcn.deform_conv", source.replace(old, new))
     before = module.deform_conv
-    with pytest.warns(RuntimeWarning, match="DeformConvFunction has other arguments"):
+    with pytest.warns(RuntimeWarning, match=reason):
         deformkit.patch()
     assert module.deform_conv is before
 

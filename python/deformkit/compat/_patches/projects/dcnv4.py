@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deformkit.compat import dcnv4
 from deformkit.compat._patches import stand_ins
-from deformkit.compat._patches.changes import Changes, withdraw
+from deformkit.compat._patches.changes import Changes
 from deformkit.compat._patches.rule import Rule
 
 _aggregate, _attend = dcnv4.DCNv4Function.apply, dcnv4.FlashDeformAttnFunction.apply
@@ -65,7 +65,7 @@ def _add_submodules(changes: Changes) -> None:
         module = sys.modules[f"DCNv4.{path}"] = stand_ins.make(f"DCNv4.{path}", members)
         parent, _, name = module.__name__.rpartition(".")
         setattr(sys.modules[parent], name, module)
-        changes.undo.callback(withdraw, module)
+        changes.undo.callback(stand_ins.withdraw, module)
 
 
 def _is_own_package(package: ModuleType) -> bool:

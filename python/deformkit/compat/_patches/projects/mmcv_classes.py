@@ -10,9 +10,9 @@ from torch import nn
 
 from deformkit._runtime.library import load_failure
 from deformkit.compat import mmcv as ours
-from deformkit.compat._patches.changes import Changes, is_within, loaded_modules, withdraw
+from deformkit.compat._patches.changes import Changes, is_within, loaded_modules
 from deformkit.compat._patches.rule import Rule
-from deformkit.compat._patches.stand_ins import is_stand_in
+from deformkit.compat._patches.stand_ins import is_stand_in, withdraw
 
 _SUBMODULES = ("deform_conv", "modulated_deform_conv", "multi_scale_deform_attn")
 
