@@ -4,12 +4,18 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from deformkit._cli import disable, doctor, enable
+from deformkit._cli import disable, doctor, enable, libraries
 from deformkit._cli.bench import cli as bench
 from deformkit.compat._patches.start_up import SUSPENDED
 
 # Each has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
-_COMMANDS = {"bench": bench, "doctor": doctor, "enable": enable, "disable": disable}
+_COMMANDS = {
+    "bench": bench,
+    "doctor": doctor,
+    "enable": enable,
+    "disable": disable,
+    "libraries": libraries,
+}
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+_loaded: dict[str, Path] = {}
 _load_failures: dict[str, str] = {}
 _warned_devices: set[str] = set()
 
@@ -28,7 +29,13 @@ def load_library(device_type: str) -> bool:
     except OSError as error:
         _load_failures[device_type] = f"{paths[0]} does not load ({error.__cause__ or error})"
         return False
+    _loaded[device_type] = paths[0].absolute()
     return True
+
+
+def loaded_libraries() -> list[Path]:
+    """In the order in which they were loaded."""
+    return list(_loaded.values())
 
 
 def load_failure(device_type: str) -> str | None:

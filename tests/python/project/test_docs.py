@@ -83,7 +83,7 @@ def test_commands_exist(page):
             assert target in targets, command
         for path in re.findall(r"(?<![\w/])(?:tools|examples|tests|src)/[\w/.-]+", command):
             assert (ROOT / path).exists() or "*" in command, command
-        if found := re.search(r"python -m deformkit ([a-z][^|>&;]*)", command):
+        if found := re.search(r"python -m deformkit ([a-z][^|>&;)]*)", command):
             make_parser().parse_args(shlex.split(found[1], comments=True))
 
 
