@@ -1,6 +1,7 @@
 // The operators on an NVIDIA GPU. Including this needs no CUDA header. Every tensor and the
-// workspace are in the memory of the current device. A call only queues work on its stream: it
-// allocates nothing and never waits, so a CUDA graph can capture it.
+// workspace are in the memory of the current device. A call only queues work on its stream, so a
+// CUDA graph can capture it. It neither allocates nor waits, except that the first convolution on a
+// device makes a cuBLAS handle, which lasts until the process ends.
 #pragma once
 
 #include <cstddef>
@@ -71,7 +72,7 @@ void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
                    const ConstView& grad_output, const ConvGradients& gradients,
                    Workspace workspace, const Context& context);
 
-/// The kernel, tiles and scratch of the forward pass and of a full backward pass, for people to
+/// The route, chunks and scratch of the forward pass and of a full backward pass, for people to
 /// read. The wording may change between releases.
 std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
                          const Context& context);

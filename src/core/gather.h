@@ -100,10 +100,13 @@ struct GatherTensor {
 
   DEFORMKIT_INLINE int64_t width() const { return sizes[0] * sizes[1] * sizes[2]; }
 
+  DEFORMKIT_INLINE int64_t record(int64_t image, int64_t row, int64_t column, int64_t group) const {
+    return image * image_stride + group * group_stride + row * row_stride + column * column_stride;
+  }
+
   DEFORMKIT_INLINE int64_t record(int64_t image, int64_t item, int64_t group) const {
     const int64_t row = item < columns ? 0 : item / columns;
-    return image * image_stride + group * group_stride + row * row_stride +
-           (item - row * columns) * column_stride;
+    return record(image, row, item - row * columns, group);
   }
 
   // Where a point starts within a record.

@@ -4,6 +4,8 @@
 // The functions have no branches, so that a loop over samples vectorises.
 #pragma once
 
+#include <type_traits>
+
 #include "core/portability.h"
 
 namespace deformkit {
@@ -26,6 +28,17 @@ struct Sample {
   DEFORMKIT_INLINE bool inside() const { return presence == Real(1); }
 };
 
+// A GPU has one instruction for it. A CPU compiler vectorises `floor` only with fast-math flags.
+template <class Index, class Real>
+DEFORMKIT_INLINE Index round_down(Real value) {
+#ifdef __CUDA_ARCH__
+  return static_cast<Index>(floor(value));
+#else
+  const auto whole = static_cast<Index>(value);
+  return whole - (value < static_cast<Real>(whole) ? 1 : 0);
+#endif
+}
+
 // Locates `base + offset` in an image of `size`. The two are never added in floating point, so the
 // fraction is as exact at x = 10^9 as at x = 0. `Index` must hold |base| and size with two bits to
 // spare.
@@ -44,8 +57,7 @@ DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
     // NaN and infinities fail the comparisons, and become a distance that no image reaches.
     Real near = offset[axis] > -kFar ? offset[axis] : -kFar;
     near = near < kFar ? near : -kFar;
-    Index whole = static_cast<Index>(near);
-    whole -= near < static_cast<Real>(whole) ? 1 : 0;
+    const Index whole = round_down<Index>(near);
     sample.cell[axis] = base[axis] + whole;
     sample.fraction[axis] = near - static_cast<Real>(whole);
     const Index first_cell = sample.fraction[axis] > edge ? -1 : 0;
@@ -67,8 +79,10 @@ DEFORMKIT_INLINE bool corner_exists(const Sample<Rank, Real, Index>& sample,
   bool exists = sample.inside();
   DEFORMKIT_UNROLL
   for (int axis = 0; axis < Rank; ++axis) {
-    exists &= is_upper_corner<Rank>(corner, axis) ? sample.cell[axis] < size[axis] - 1
-                                                  : sample.cell[axis] >= 0;
+    // As an unsigned number, -1 lies beyond every size.
+    using Unsigned = std::make_unsigned_t<Index>;
+    const Index at = sample.cell[axis] + (is_upper_corner<Rank>(corner, axis) ? 1 : 0);
+    exists &= static_cast<Unsigned>(at) < static_cast<Unsigned>(size[axis]);
   }
   return exists;
 }

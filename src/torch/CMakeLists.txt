@@ -20,8 +20,8 @@ list(JOIN schemas "\",\n\"" schemas)
 file(CONFIGURE OUTPUT released_schemas.inc CONTENT "\"${schemas}\"\n")
 
 # What the CPU and the CUDA library share.
-add_library(deformkit_binding STATIC conv_arguments.cpp gather_arguments.cpp guard.cpp results.cpp
-                                     schemas.cpp views.cpp)
+add_library(deformkit_binding STATIC conv_arguments.cpp gather_arguments.cpp guard.cpp products.cpp
+                                     results.cpp schemas.cpp views.cpp)
 deformkit_target_defaults(deformkit_binding)
 target_include_directories(deformkit_binding PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_root}/include)

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "cuda/conv_plan.h"
-#include "cuda/gather_plan.h"
+#include "cuda/conv/plan.h"
+#include "cuda/gather/plan.h"
 #include "torch/cuda_runtime.h"
 #include "torch/guard.h"
 #include "torch/kernels.h"

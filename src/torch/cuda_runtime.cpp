@@ -3,7 +3,8 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/queue.h"
+#include "cuda/device/queue.h"
+#include "torch/products.h"
 
 namespace deformkit::binding {
 namespace {
@@ -26,21 +27,36 @@ cuda::Stream current_stream(int index) {
 }
 
 // The places in a list of switches.
-enum Switch : std::size_t { kDeterministic, kAllowTf32 };
+enum Switch : std::size_t {
+  kDeterministic,
+  kAllowTf32,
+  kWidenFloat16,
+  kRoute,
+  kChunkBytes,
+  kPassImages
+};
 
-cuda::Context make_context(int device_index, const Integers& switches) {
+cuda::ConvContext make_context(const Tensor& model, const Integers& switches) {
   const auto value = [&](Switch place) { return place < switches.size() ? switches[place] : 0; };
-  return {.stream = current_stream(device_index),
-          .deterministic = value(kDeterministic) != 0,
-          .allow_tf32 = value(kAllowTf32) != 0,
-          .device = select_and_describe(device_index)};
+  const int index = model.get_device_index();
+  cuda::ConvContext context{{.stream = current_stream(index),
+                             .deterministic = value(kDeterministic) != 0,
+                             .allow_tf32 = value(kAllowTf32) != 0,
+                             .device = select_and_describe(index)},
+                            pytorch_multiplier(model)};
+  // Routes count from 1, as 0 leaves the choice to the planner.
+  if (value(kRoute) >= 1 && value(kRoute) <= std::ssize(cuda::kRouteNames)) {
+    context.route = static_cast<cuda::Route>(value(kRoute) - 1);
+  }
+  context.chunk_bytes = value(kChunkBytes);
+  context.pass_images = value(kPassImages);
+  context.widen_float16 = value(kWidenFloat16) != 0;
+  return context;
 }
 
 }  // namespace
 
 CudaScope::CudaScope(const Tensor& model, const Integers& switches)
-    : Scratch(model),
-      guard_(model.get_device_index()),
-      context_(make_context(model.get_device_index(), switches)) {}
+    : Scratch(model), guard_(model.get_device_index()), context_(make_context(model, switches)) {}
 
 }  // namespace deformkit::binding

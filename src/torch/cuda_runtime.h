@@ -1,9 +1,9 @@
-// PyTorch's current stream, switches and allocator, as the CUDA back end takes them.
+// PyTorch's current stream, switches, products and allocator, as the CUDA back end takes them.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
 
-#include "deformkit/cuda.h"
+#include "cuda/conv/plan.h"
 #include "torch/results.h"
 
 namespace deformkit::binding {
@@ -16,11 +16,11 @@ class CudaScope : public Scratch {
   // stable ABI cannot read PyTorch's settings, so a LibTorch program runs with all of them 0.
   explicit CudaScope(const Tensor& model, const Integers& switches = {});
 
-  const cuda::Context& context() const { return context_; }
+  const cuda::ConvContext& context() const { return context_; }
 
  private:
   torch::stable::accelerator::DeviceGuard guard_;
-  cuda::Context context_;
+  cuda::ConvContext context_;
 };
 
 }  // namespace deformkit::binding

@@ -13,19 +13,14 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT DEFORMKIT_SANITIZE)
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_build_options.cmake)
 endif()
 
-add_executable(deformkit_cuda_plan print_plan.cpp ${PROJECT_SOURCE_DIR}/src/cuda/conv_plan.cpp)
-deformkit_target_defaults(deformkit_cuda_plan)
-target_include_directories(deformkit_cuda_plan PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(deformkit_cuda_plan PRIVATE deformkit)
-
 # The emulator always runs under AddressSanitizer, which some other sanitizers exclude.
 if(DEFORMKIT_SANITIZE AND NOT DEFORMKIT_SANITIZE MATCHES address)
   return()
 endif()
 
 # The emulator's own loops are not under test, and stay fast without instrumentation.
-add_library(deformkit_emulator STATIC emulator/block.cpp emulator/fiber.cpp emulator/machine.cpp
-                                      emulator/numbers.cpp emulator/wmma.cpp)
+add_library(deformkit_emulator STATIC emulator/block.cpp emulator/cublas.cpp emulator/fiber.cpp
+            emulator/machine.cpp emulator/numbers.cpp emulator/tensor_cores.cpp)
 deformkit_target_defaults(deformkit_emulator)
 target_include_directories(deformkit_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(deformkit_emulator PRIVATE -O2 -fno-sanitize=all -fno-builtin
@@ -35,17 +30,28 @@ target_link_options(deformkit_emulator INTERFACE -fsanitize=address)
 
 find_package(GTest REQUIRED)
 set_source_files_properties(${deformkit_cuda_sources} PROPERTIES LANGUAGE CXX)
+add_library(deformkit_emulated_cuda STATIC ${deformkit_cuda_sources})
+deformkit_target_defaults(deformkit_emulated_cuda)
+target_link_libraries(deformkit_emulated_cuda PUBLIC deformkit deformkit_emulator)
+
 add_executable(deformkit_cuda_tests
-  ${deformkit_cuda_sources}
   conv_kernels_test.cpp
   conv_launch_test.cpp
   emulator_test.cpp
   gather_test.cpp)
 deformkit_target_defaults(deformkit_cuda_tests)
-target_link_libraries(deformkit_cuda_tests PRIVATE deformkit deformkit_emulator
-                                                   deformkit_test_support GTest::gtest_main)
+target_link_libraries(deformkit_cuda_tests PRIVATE deformkit_emulated_cuda deformkit_test_support
+                                                   GTest::gtest_main)
 foreach(shard 0 1)
   add_test(NAME cuda_emulator_${shard} COMMAND deformkit_cuda_tests)
   set_tests_properties(cuda_emulator_${shard} PROPERTIES
                        ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
 endforeach()
+
+if(DEFORMKIT_BUILD_TORCH)
+  add_executable(deformkit_products_tests pytorch_products_test.cpp)
+  deformkit_target_defaults(deformkit_products_tests)
+  target_link_libraries(deformkit_products_tests PRIVATE deformkit_emulated_cuda deformkit_binding
+                                                         deformkit_test_support GTest::gtest_main)
+  add_test(NAME cuda_pytorch_products COMMAND deformkit_products_tests)
+endif()

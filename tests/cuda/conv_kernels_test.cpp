@@ -9,6 +9,7 @@
 namespace deformkit::testing {
 namespace {
 
+using cuda::Route;
 using emulator::Order;
 
 // One of the ways to multiply, and a GPU that takes it.
@@ -16,28 +17,24 @@ struct Path {
   const char* name;
   DType dtype;
   emulator::Gpu gpu;
-  const char* kernel;  // As explain_conv words it.
+  const char* products;  // As explain_conv words it.
   bool tf32 = false;
 
-  // Tensor cores round the samples. TF32 has float16's precision.
-  std::optional<DType> product_dtype() const {
-    if (!contains(kernel, "tensor-core")) return std::nullopt;
-    return tf32 ? DType::kFloat16 : dtype;
-  }
+  bool can_fuse() const { return element_size(dtype) == 2 && gpu.device.capability >= 80; }
 };
 
 void PrintTo(const Path& path, std::ostream* out) { *out << path.name; }
 
 const Path kPaths[] = {
-    {"Float16_H100", DType::kFloat16, emulator::kH100, "tensor-core kernel in float16"},
-    {"Float16_T4", DType::kFloat16, emulator::kT4, "tensor-core kernel in float16"},
-    {"Float16_TitanX", DType::kFloat16, emulator::kTitanX, "FMA kernel in float32"},
-    {"BFloat16_V100", DType::kBFloat16, emulator::kV100, "FMA kernel in float32"},
-    {"BFloat16_A100", DType::kBFloat16, emulator::kA100, "tensor-core kernel in bfloat16"},
-    {"Tf32_RTX4090", DType::kFloat32, emulator::kRtx4090, "tensor-core kernel in tf32", true},
-    {"Float32_H100", DType::kFloat32, emulator::kH100, "FMA kernel in float32"},
-    {"Float64_A100", DType::kFloat64, emulator::kA100, "FMA kernel in float64"},
-    {"Float64_TitanX", DType::kFloat64, emulator::kTitanX, "FMA kernel in float64"},
+    {"Float16_H100", DType::kFloat16, emulator::kH100, "products in float16"},
+    {"Float16_T4", DType::kFloat16, emulator::kT4, "products in float16"},
+    {"Float16_TitanX", DType::kFloat16, emulator::kTitanX, "products in float32"},
+    {"BFloat16_V100", DType::kBFloat16, emulator::kV100, "products in float32"},
+    {"BFloat16_A100", DType::kBFloat16, emulator::kA100, "products in bfloat16"},
+    {"Tf32_RTX4090", DType::kFloat32, emulator::kRtx4090, "products in tf32", true},
+    {"Float32_H100", DType::kFloat32, emulator::kH100, "products in float32"},
+    {"Float64_A100", DType::kFloat64, emulator::kA100, "products in float64"},
+    {"Float64_TitanX", DType::kFloat64, emulator::kTitanX, "products in float64"},
 };
 
 template <class Change>
@@ -51,8 +48,8 @@ class CudaConv : public ::testing::TestWithParam<Path> {
  protected:
   void SetUp() override { emulator::reset_machine(GetParam().gpu); }
 
-  static cuda::Context context(bool deterministic = false) {
-    return {.deterministic = deterministic, .allow_tf32 = GetParam().tf32};
+  static cuda::ConvContext context(bool deterministic = false) {
+    return conv_context({.deterministic = deterministic, .allow_tf32 = GetParam().tf32});
   }
 
   ConvProblem problem_of(ConvCase test_case) {
@@ -67,19 +64,18 @@ class CudaConv : public ::testing::TestWithParam<Path> {
   }
 
   static std::string mismatch(const ConvProblem& problem, ConvResults& results,
-                              const cuda::Context& on) {
+                              const cuda::ConvContext& on) {
     run_conv(problem, results, on);
-    const bool direct = contains(explain(problem, on), "direct");
-    return find_mismatch(problem, results, direct ? std::nullopt : GetParam().product_dtype());
+    return find_mismatch(problem, results, sample_dtype(problem, on));
   }
 
-  static std::string mismatch(const ConvProblem& problem, const cuda::Context& on = context()) {
+  static std::string mismatch(const ConvProblem& problem, const cuda::ConvContext& on = context()) {
     ConvResults results(problem);
     return mismatch(problem, results, on);
   }
 
-  static std::string explain(const ConvProblem& problem, const cuda::Context& on = context()) {
-    return cuda::explain_conv(problem.inputs(), problem.options, on);
+  static std::string explain(const ConvProblem& problem, const cuda::ConvContext& on = context()) {
+    return testing::explain(problem, on);
   }
 
   // A random case that the emulator finishes quickly.
@@ -115,7 +111,9 @@ TEST_P(CudaConv, MatchesTheReferenceOnRandomCases) {
                            &results.grad_bias, &results.grad_mask}) {
       if (trial % 4 == 2 && random_() % 2 == 0) gradient->reset();
     }
-    const cuda::Context on = context(random_() % 3 == 0);
+    cuda::ConvContext on = context(random_() % 3 == 0);
+    if (trial % 3 == 1) on.chunk_bytes = pick(random_, 100000, 400000);
+    if (trial % 6 == 4 && test_case.groups < 16) on.route = Route::kColumns;
     ASSERT_EQ(mismatch(problem, results, on), "")
         << "trial " << trial << ": " << describe(test_case) << "\n"
         << explain(problem, on);
@@ -128,14 +126,104 @@ TEST_P(CudaConv, MatchesTheReferenceAcrossTilesInEveryDirection) {
   test_case.options = {};
   test_case.offsets = Offsets::kRunaway;
   const ConvProblem problem = problem_of(test_case);
-  EXPECT_CONTAINS(explain(problem), GetParam().kernel);
+  EXPECT_CONTAINS(explain(problem), GetParam().products);
   EXPECT_EQ(mismatch(problem), "");
-  for (const char* kernel : {"matrix_forward", "matrix_data_gradient", "matrix_weight_gradient"}) {
-    EXPECT_EQ(emulator::machine().count(kernel), 1) << kernel;
+  EXPECT_EQ(emulator::machine().count("sample_columns"), 1);
+  EXPECT_EQ(emulator::machine().count("backpropagate_columns"), 1);
+  EXPECT_EQ(emulator::machine().count("product"), 3);
+}
+
+// An image has 35 pixels, so chunks end inside one, span two, or hold several.
+TEST_P(CudaConv, ChunksEndAnywhere) {
+  ConvCase test_case = case_3x3(4, 12, 10, 5, 2, 3);
+  test_case.input_size[1] = 7;
+  const ConvProblem problem = problem_of(test_case);
+  const auto forward_plan = [&](const cuda::ConvContext& on) {
+    return plan_call(ConvCall(problem.inputs(), problem.options), on);
+  };
+  const cuda::ConvPlan whole = forward_plan(context());
+  for (const int64_t pixels : {20, 47, 70}) {
+    cuda::ConvContext on = context(/*deterministic=*/pixels == 47);
+    on.chunk_bytes = (whole.columns.bytes + whole.products.bytes) / whole.chunk_pixels * pixels;
+    ASSERT_EQ(forward_plan(on).chunk_pixels, pixels);
+    emulator::machine().launches.clear();
+    EXPECT_EQ(mismatch(problem, on), "") << pixels;
+    EXPECT_EQ(emulator::machine().count("sample_columns"), ceil_div(140, pixels));
+    EXPECT_GE(emulator::machine().count("backpropagate_columns"), ceil_div(140, pixels));
   }
 }
 
-TEST_P(CudaConv, MatchesTheReferenceWithMoreOffsetGroupsThanTheTableHolds) {
+TEST_P(CudaConv, TheFusedRouteMatchesTheReferenceWhereItCanServe) {
+  cuda::ConvContext on = context();
+  on.route = Route::kFused;
+  // Both widths of tile, one step and many, and pixels in runs and in patches.
+  ConvCase strided = case_3x3(3, 128, 37, 13, 1, 2);
+  strided.options.stride = {2, 2, 1};
+  strided.offsets = Offsets::kNan;
+  strided.mixed = true;
+  ConvCase single = case_3x3(2, 64, 128, 16);
+  single.kernel = {1, 1, 1};
+  single.options = {.edge_gradient = false};
+  single.has_bias = single.has_mask = false;
+  single.offsets = Offsets::kWhole;
+  on.pass_images = 2;
+  for (const ConvCase& test_case : {strided, single, case_3x3(1, 192, 65, 3)}) {
+    ConvProblem problem = problem_of(test_case);
+    change_values(problem.input, [](std::size_t index, double& value) {
+      if (index == 0) value = NAN;
+    });
+    if (problem.mask && problem.mask->dtype() != GetParam().dtype &&
+        GetParam().dtype == DType::kFloat16) {
+      HostTensor mask(problem.mask->sizes(), DType::kFloat16, Layout::kSliced);
+      mask.assign(problem.mask->values());
+      problem.mask = mask;
+    }
+    EXPECT_CONTAINS(explain(problem, on), GetParam().can_fuse() ? "forward: fused route (forced)"
+                                                                : "forced route cannot serve");
+    if (!GetParam().can_fuse()) continue;
+    ConvResults results(problem, &random_);
+    results.grad_input = results.grad_offset = results.grad_weight = results.grad_mask = {};
+    emulator::machine().launches.clear();
+    EXPECT_EQ(mismatch(problem, results, on), "") << describe(test_case);
+    EXPECT_EQ(emulator::machine().count("fused_forward"), ceil_div(test_case.batch, 2));
+  }
+}
+
+// 35 taps fill the table more than once, and the offset groups' vectors straddle the tiles.
+TEST_P(CudaConv, DepthwiseLayersMatchTheReference) {
+  for (const int64_t offset_groups : {1, 3, 15, 60}) {
+    ConvCase test_case = case_3x3(2, 60, 60, 5, 60, offset_groups);
+    test_case.kernel = offset_groups == 3 ? PerAxis{7, 5, 1} : PerAxis{2, 2, 1};
+    test_case.offsets = Offsets::kRunaway;
+    test_case.mixed = true;
+    const ConvProblem problem = problem_of(test_case);
+    ConvResults results(problem, &random_);
+    emulator::machine().launches.clear();
+    EXPECT_EQ(mismatch(problem, results, context()), "") << describe(test_case);
+    const bool vectors = offset_groups < 60 && GetParam().dtype != DType::kFloat64;
+    for (const std::string pass : {"_forward", "_data_gradient", "_weight_gradient"}) {
+      EXPECT_EQ(emulator::machine().count((vectors ? "depthwise" : "scalar") + pass), 1) << pass;
+    }
+  }
+}
+
+TEST_P(CudaConv, GivesEachGradientAlone) {
+  for (const int64_t groups : {1, 4, 8}) {
+    const ConvProblem problem = problem_of(case_3x3(2, 8, 8, 4, groups));
+    for (int kept = 0; kept < 5; ++kept) {
+      ConvResults results(problem);
+      int index = 0;
+      for (auto* gradient : {&results.grad_input, &results.grad_offset, &results.grad_weight,
+                             &results.grad_bias, &results.grad_mask}) {
+        if (index++ != kept) gradient->reset();
+      }
+      EXPECT_EQ(mismatch(problem, results, context()), "")
+          << groups << " groups, gradient " << kept;
+    }
+  }
+}
+
+TEST_P(CudaConv, MatchesTheReferenceWithMoreOffsetGroupsThanABlockTakes) {
   ConvCase test_case = case_3x3(2, 66, 18, 3, 2, 11);
   test_case.offsets = Offsets::kNan;
   EXPECT_EQ(mismatch(problem_of(test_case)), "");
@@ -155,7 +243,8 @@ TEST_P(CudaConv, MatchesTheReferenceInEveryRankWithAChannelsLastInput) {
       HostTensor input(problem.input.sizes(), problem.input.dtype(), Layout::kChannelsLast);
       input.assign(problem.input.values());
       problem.input = input;
-      const bool widened = contains(GetParam().kernel, "FMA") && element_size(input.dtype()) == 2;
+      const bool widened =
+          contains(GetParam().products, "float32") && element_size(input.dtype()) == 2;
       EXPECT_CONTAINS(explain(problem), groups > 1 ? "direct" : widened ? "packed" : "in place");
       EXPECT_EQ(mismatch(problem), "") << rank << " axes, " << groups << " groups";
     }
@@ -166,7 +255,7 @@ TEST_P(CudaConv, SumsParameterGradientsOverPartsAndPasses) {
   emulator::Gpu gpu = GetParam().gpu;
   gpu.device.multiprocessors = 1;
   gpu.device.l2_bytes = 0;
-  for (const int64_t groups : {1, 6}) {
+  for (const int64_t groups : {1, 3, 6}) {
     emulator::reset_machine(gpu);
     const ConvProblem problem = problem_of({.batch = 3,
                                             .in_channels = 6,
@@ -174,10 +263,19 @@ TEST_P(CudaConv, SumsParameterGradientsOverPartsAndPasses) {
                                             .groups = groups,
                                             .input_size = {1000, 1, 1},
                                             .options = {.spatial_rank = 1}});
-    EXPECT_FALSE(contains(explain(problem, context(true)), "in 1 parts"));
+    EXPECT_EQ(contains(explain(problem, context(true)), " parts"), groups > 1);
     EXPECT_EQ(mismatch(problem, context(true)), "");
-    EXPECT_GT(emulator::machine().count("unpack_images"), 1);
+    EXPECT_GT(emulator::machine().count("unpack_pixels"), 2);
   }
+}
+
+TEST_P(CudaConv, SumsManyPartsWithSeveralLanes) {
+  ConvCase test_case = case_3x3(1, 4, 4, 40, 4);
+  test_case.kernel = {1, 1, 1};
+  test_case.options = {};
+  const ConvProblem problem = problem_of(test_case);
+  EXPECT_EQ(contains(explain(problem), "in 48 parts"), GetParam().dtype != DType::kFloat64);
+  EXPECT_EQ(mismatch(problem), "");
 }
 
 // Every sample of a tap lands near one pixel, so the additions collide.
@@ -190,7 +288,7 @@ void aim_at_one_pixel(ConvProblem& problem, std::size_t size) {
 }
 
 TEST_P(CudaConv, DeterministicModeGivesTheSameBitsAndKeepsEachImagesPrecision) {
-  for (const int64_t groups : {1, 8}) {
+  for (const int64_t groups : {1, 4, 8}) {
     ConvProblem problem = problem_of(case_3x3(2, 8, 8, 6, groups));
     aim_at_one_pixel(problem, 6);
     // The images' gradients differ by more than 10^6, or by 10^18 where the dtype has the range.
@@ -213,11 +311,11 @@ TEST_P(CudaConv, DeterministicModeGivesTheSameBitsAndKeepsEachImagesPrecision) {
 }
 
 TEST_P(CudaConv, DeterministicModePassesInfinitiesAndNanOn) {
-  for (const int64_t groups : {1, 8}) {
+  for (const int64_t groups : {1, 4, 8}) {
     ConvProblem problem = problem_of(case_3x3(2, 8, 8, 6, groups));
     change_values(problem.grad_output, [](std::size_t index, double& value) {
-      if (index == 7) value = INFINITY;
-      if (index == 15) value = -INFINITY;
+      if (index == 7 || index == 3 * 36 + 7) value = INFINITY;
+      if (index == 15 || index == 5 * 36 + 15) value = -INFINITY;
       if (index == 8 * 36 + 35) value = NAN;
     });
     ConvResults plain(problem);
@@ -241,7 +339,7 @@ TEST_P(CudaConv, DeterministicModePassesInfinitiesAndNanOn) {
 }
 
 TEST_P(CudaConv, KeepsANonFinitePixelFromSamplesThatDoNotTouchIt) {
-  for (const int64_t groups : {2, 12}) {
+  for (const int64_t groups : {2, 6, 12}) {
     ConvProblem problem = problem_of(case_3x3(1, 12, 12, 7, groups, 3));
     change_values(problem.input, [](std::size_t index, double& value) {
       if (index == 0 || index == 12 * 49 - 1) value = NAN;
@@ -251,8 +349,54 @@ TEST_P(CudaConv, KeepsANonFinitePixelFromSamplesThatDoNotTouchIt) {
 }
 
 TEST_P(CudaConv, GivesAnEmptyBatchZeroParameterGradients) {
-  for (const int64_t groups : {1, 8})
+  for (const int64_t groups : {1, 4, 8})
     EXPECT_EQ(mismatch(problem_of(case_3x3(0, 8, 8, 4, groups))), "");
+}
+
+// The convolutions of ResNet-50's stages 3 and 4 with DCNv2, through the C++ API, on small maps.
+// The GPU shrinks with them, so the planner chooses as it does at full size.
+TEST(CudaLayers, ResNet50RunsOnThePlannersOwnChoice) {
+  emulator::Gpu gpu = emulator::kH100;
+  gpu.device.multiprocessors = 2;
+  Random random(1);
+  for (const auto& [channels, size, route] :
+       {std::tuple(128, 9, "forward: fused route"), std::tuple(256, 4, "forward: columns route")}) {
+    emulator::reset_machine(gpu);
+    ConvCase test_case = case_3x3(2, channels, channels, size);
+    test_case.dtype = DType::kBFloat16;
+    const ConvProblem problem = make_problem(test_case, random);
+    ConvResults results(problem);
+    const ConvInputs inputs = problem.inputs();
+    const auto forward = cuda::conv_forward_plan(inputs, problem.options, {});
+    const auto backward =
+        cuda::conv_backward_plan(inputs, problem.options, results.gradients(), {});
+    forward.run(inputs, results.output.view(), DeviceWorkspace(forward.workspace_bytes()).get());
+    backward.run(inputs, problem.grad_output.view(), results.gradients(),
+                 DeviceWorkspace(backward.workspace_bytes()).get());
+    EXPECT_EQ(find_mismatch(problem, results, DType::kBFloat16), "");
+    const std::string text = cuda::explain_conv(inputs, problem.options, {});
+    EXPECT_CONTAINS(text, route);
+    EXPECT_CONTAINS(text, "backward: columns route");
+    EXPECT_FALSE(contains(text, "general kernels"));
+  }
+}
+
+TEST(CudaLayers, AMaskBeyondFloat16sRangeAvoidsTheFusedRoute) {
+  emulator::reset_machine();
+  Random random(2);
+  ConvCase test_case = case_3x3(1, 64, 8, 4);
+  test_case.dtype = DType::kFloat16;
+  ConvProblem problem = make_problem(test_case, random);
+  HostTensor mask(Sizes{4, {1, 9, 4, 4}}, DType::kFloat32);
+  mask.assign(std::vector<double>(mask.count(), 1e6));
+  problem.mask = mask;
+  change_values(problem.input, [](std::size_t, double& value) { value /= 1024; });
+  ConvResults results(problem);
+  results.grad_input = results.grad_offset = results.grad_weight = results.grad_mask = {};
+  cuda::ConvContext context = conv_context();
+  context.route = Route::kFused;
+  run_conv(problem, results, context);
+  EXPECT_EQ(find_mismatch(problem, results, DType::kFloat16), "");
 }
 
 INSTANTIATE_TEST_SUITE_P(EveryPath, CudaConv, ::testing::ValuesIn(kPaths),

@@ -1,8 +1,7 @@
 // Plans and launches on real GPUs' limits: streams, devices, failures and tensors beyond 2^31.
 #include <cstring>
 
-#include "cuda/conv_plan.h"
-#include "cuda/queue.h"
+#include "cuda/device/queue.h"
 #include "harness.h"
 
 namespace deformkit::testing {
@@ -54,6 +53,7 @@ struct Layer {
 
 constexpr Layer kDense{3, 64, 64, 32, 3, 1, 2};
 constexpr Layer kDepthwise{3, 64, 64, 32, 3, 64, 1};
+constexpr Layer kPairs{3, 64, 64, 32, 3, 32, 1};
 constexpr Layer kRestoration{23, 160, 64, 256, 3, 1, 8};  // Its column buffer would pass 2^31.
 
 class CudaPlans : public ::testing::TestWithParam<emulator::Gpu> {
@@ -63,9 +63,10 @@ class CudaPlans : public ::testing::TestWithParam<emulator::Gpu> {
 
 TEST_P(CudaPlans, EveryLaunchFitsTheGpu) {
   for (const Layer& layer :
-       {kDense, kDepthwise, kRestoration, Layer{97, 640, 640, 10, 3, 1, 1},
-        Layer{1, 3, 4096, 9, 7, 1, 3}, Layer{100000, 8, 8, 2, 1, 1, 1},
-        Layer{2, 64, 64, 8192, 3, 1, 1}, Layer{1, 512, 512, 1 << 16, 3, 512, 512}}) {
+       {kDense, kDepthwise, kPairs, kRestoration, Layer{4, 128, 128, 100, 3, 1, 1},
+        Layer{97, 640, 640, 10, 3, 1, 1}, Layer{1, 3, 4096, 9, 7, 1, 3},
+        Layer{100000, 8, 8, 2, 1, 1, 1}, Layer{2, 64, 64, 8192, 3, 1, 1},
+        Layer{1, 512, 512, 1 << 16, 3, 512, 512}}) {
     for (const DType dtype : kDTypes) {
       for (const bool flag : {false, true}) {
         emulator::reset_machine(GetParam());
@@ -74,15 +75,16 @@ TEST_P(CudaPlans, EveryLaunchFitsTheGpu) {
     }
   }
   // The last layer has more blocks than one grid holds.
-  EXPECT_GT(emulator::machine().count("direct_data_gradient"), 2);
+  EXPECT_GT(emulator::machine().count("scalar_data_gradient"), 2);
 }
 
 TEST_P(CudaPlans, TensorCoresServeWhereTheyExistAndAreAllowed) {
   const int capability = GetParam().device.capability;
   const auto uses_them = [](DType dtype, bool allow_tf32) {
-    return contains(
-        cuda::explain_conv(kDense.inputs(dtype), kDense.options(), {.allow_tf32 = allow_tf32}),
-        "tensor-core");
+    const std::string text =
+        cuda::explain_conv(kDense.inputs(dtype), kDense.options(), {.allow_tf32 = allow_tf32});
+    return contains(text,
+                    element_size(dtype) == 2 ? concat("products in ", dtype) : "products in tf32");
   };
   EXPECT_EQ(uses_them(DType::kFloat16, false), capability >= 70);
   EXPECT_EQ(uses_them(DType::kBFloat16, false), capability >= 80);
@@ -91,10 +93,49 @@ TEST_P(CudaPlans, TensorCoresServeWhereTheyExistAndAreAllowed) {
   EXPECT_FALSE(uses_them(DType::kFloat64, true));
 }
 
+TEST_P(CudaPlans, TheRuleBetweenRoutesGivesItsReason) {
+  const auto plan = [](const Layer& layer, DType dtype = DType::kBFloat16) {
+    return cuda::explain_conv(layer.inputs(dtype), layer.options(), {});
+  };
+  const bool old = GetParam().device.capability < 80;
+  const auto expect = [&](const Layer& layer, const char* text) {
+    EXPECT_CONTAINS(plan(layer), old ? "cannot serve compute capability below 8.0" : text);
+  };
+  expect({2, 128, 128, 128, 3, 1, 1}, "forward: fused route");
+  expect({1, 128, 128, 16, 3, 1, 1}, "forward: columns route (2 fused tiles would not fill");
+  expect({2, 256, 256, 128, 3, 1, 1},
+         "forward: columns route (the fused one cannot serve over 128");
+  expect({16, 4096, 128, 32, 3, 1, 1}, "fused tiles would not fill");  // A pass has few images.
+  expect({2, 64, 64, 128, 3, 1, 8}, "no multiple of 64 channels");
+  expect({2, 128, 128, 128, 3, 2, 1}, "several weight groups");
+  EXPECT_CONTAINS(plan(kDense, DType::kFloat32), "the fused one cannot serve float32");
+  EXPECT_CONTAINS(plan(kDepthwise), "backward: direct route (groups of at most 4 channels)");
+  EXPECT_CONTAINS(plan({1, 8, 8, 1 << 15, 3, 1, 1}), "general kernels");
+
+  cuda::ConvContext context = conv_context();
+  context.widen_float16 = true;
+  EXPECT_CONTAINS(explain_call(ConvCall(kDense.inputs(DType::kFloat16), kDense.options()), context),
+                  "products in float32");
+}
+
+TEST_P(CudaPlans, AChunkStaysWithinItsLimit) {
+  for (const Layer& layer : {kRestoration, Layer{97, 640, 640, 10, 3, 1, 1}}) {
+    for (const DType dtype : kDTypes) {
+      const ConvCall forward(layer.inputs(dtype), layer.options());
+      for (const ConvCall& call : {forward, forward.full_backward()}) {
+        const cuda::ConvPlan plan = plan_call(call, conv_context());
+        EXPECT_GT(plan.columns.bytes, 1 << 20);
+        EXPECT_LE(plan.columns.bytes + plan.products.bytes, 64 << 20);
+      }
+    }
+  }
+}
+
 TEST_P(CudaPlans, ScratchDoesNotGrowWithTheBatch) {
   const cuda::Device& device = GetParam().device;
   const int64_t gpu_share = larger(device.l2_bytes / 2, device.multiprocessors << 17) +
-                            (device.multiprocessors << 17) + (1 << 20);
+                            (device.multiprocessors << 17) + (1 << 20) + cuda::kMaxChunkBytes +
+                            cuda::cublas_multiplier(device).workspace_bytes;
   for (Layer layer : {kDense, kDepthwise, kRestoration, Layer{1, 640, 640, 10, 3, 1, 1}}) {
     const int64_t image = 4 * larger(layer.channels, layer.outputs) * layer.size * layer.size;
     const int64_t weights = 4 * layer.channels / layer.groups * layer.outputs * 9;
@@ -117,7 +158,7 @@ TEST(CudaLaunches, GoToTheCallersStreamAndDevice) {
     machine.launches.clear();
     cuda::select_device(index);
     EXPECT_EQ(cuda::current_device().capability, index == 0 ? 90 : 75);
-    for (const Layer& layer : {kDense, kDepthwise}) {
+    for (const Layer& layer : {kDense, kDepthwise, kPairs}) {
       layer.record(DType::kFloat16, {.stream = stream, .deterministic = true});
     }
     EXPECT_GT(machine.count("memset"), 0);
@@ -128,7 +169,7 @@ TEST(CudaLaunches, GoToTheCallersStreamAndDevice) {
 }
 
 TEST(CudaLaunches, RaiseEveryFailure) {
-  for (const Layer& layer : {kDense, kDepthwise}) {
+  for (const Layer& layer : {kDense, kDepthwise, kPairs}) {
     emulator::reset_machine();
     layer.record(DType::kFloat32, {.deterministic = true});
     const auto launches = static_cast<int>(emulator::machine().launches.size());
@@ -137,7 +178,9 @@ TEST(CudaLaunches, RaiseEveryFailure) {
       emulator::reset_machine().refused_launch = refused;
       const std::string error =
           error_of([&] { layer.record(DType::kFloat32, {.deterministic = true}); });
-      EXPECT_CONTAINS(error, "deform_conv2d: CUDA error in ");
+      const bool product = emulator::machine().launches.back().name == "product";
+      EXPECT_CONTAINS(
+          error, product ? "deform_conv2d: cuBLAS error in " : "deform_conv2d: CUDA error in ");
       EXPECT_CONTAINS(error, "too many resources requested for launch");
     }
   }
@@ -155,6 +198,18 @@ TEST(CudaLaunches, RefuseASmallWorkspaceOrAnEmptyDeviceBeforeAnyWork) {
   EXPECT_CONTAINS(forward(kDense.forward_bytes(dtype, {}) - 1, {}), "workspace");
   EXPECT_CONTAINS(forward(1 << 30, {.device = {}}), "context.device must describe a GPU");
   EXPECT_TRUE(emulator::machine().launches.empty());
+}
+
+TEST(CudaLaunches, APlanRefusesAnAddressThatItCannotReadInPlace) {
+  emulator::reset_machine().last_blocks = 0;
+  ConvInputs inputs = kDense.inputs(DType::kFloat32);
+  inputs.input.strides = {64 * 32 * 32, 1, 64 * 32, 64};
+  const View output = kDense.output(DType::kFloat32);
+  const auto plan = cuda::conv_forward_plan(inputs, kDense.options(), {});
+  const auto run = [&] { plan.run(inputs, output, {output.data, plan.workspace_bytes()}); };
+  EXPECT_EQ(error_of(run), "no error");
+  inputs.input.data = static_cast<const float*>(inputs.input.data) + 1;
+  EXPECT_CONTAINS(error_of(run), "16");
 }
 
 TEST(CudaDevice, NamesTheCauseAndCureWhenItCannotRun) {
@@ -204,10 +259,25 @@ class LongTensor {
   Mapping memory_;
 };
 
-// Only the last blocks of each launch run. They cover the tail, and nothing before it contributes.
-void check_long_sequence(int64_t groups, bool channels_last, const emulator::Gpu& gpu) {
-  constexpr int64_t kLength = (int64_t{1} << 28) + 192;  // Times 16 channels: beyond 2^32.
+// Runs only the last chunk, and the last blocks of each launch. They cover the tail, and nothing
+// before it contributes.
+template <class Call>
+void run_the_end(const emulator::Gpu& gpu, Call call) {
+  emulator::reset_machine(gpu).last_blocks = 0;
+  call();
+  const auto launches = static_cast<int>(emulator::machine().launches.size());
   emulator::reset_machine(gpu).last_blocks = 16;
+  // Before the chunks come the packing and the clearing.
+  emulator::machine().skips = [=](int index) {
+    const std::string& name = emulator::machine().launches[index].name;
+    return index < launches - 3 && name != "pack_pixels" && name != "memset";
+  };
+  call();
+}
+
+void check_long_sequence(int64_t length, int64_t groups, bool channels_last,
+                         const emulator::Gpu& gpu) {
+  emulator::reset_machine(gpu);
   Random random(1);
   const ConvProblem problem = make_problem({.in_channels = 16,
                                             .out_channels = 16,
@@ -220,7 +290,7 @@ void check_long_sequence(int64_t groups, bool channels_last, const emulator::Gpu
   results.grad_weight.reset();  // Their blocks each walk through a large share of the pixels.
   results.grad_bias.reset();
   const auto lengthen = [&](const HostTensor& tail) {
-    return LongTensor(tail, kLength, channels_last);
+    return LongTensor(tail, length, channels_last);
   };
   const LongTensor input = lengthen(problem.input), offset = lengthen(problem.offset),
                    mask = lengthen(*problem.mask), grad_output = lengthen(problem.grad_output);
@@ -230,11 +300,17 @@ void check_long_sequence(int64_t groups, bool channels_last, const emulator::Gpu
                           mask.view()};
   const ConvGradients gradients{
       .input = grad_input.view(), .offset = grad_offset.view(), .mask = grad_mask.view()};
-  const std::size_t bytes = cuda::conv_backward_workspace(inputs, problem.options, gradients, {});
+  const std::size_t bytes =
+      std::max(cuda::conv_forward_workspace(inputs, problem.options, {}),
+               cuda::conv_backward_workspace(inputs, problem.options, gradients, {}));
   const Mapping scratch(bytes, true);
-  cuda::conv_forward(inputs, problem.options, output.view(), {scratch.data(), bytes}, {});
-  cuda::conv_backward(inputs, problem.options, grad_output.view(), gradients,
-                      {scratch.data(), bytes}, {});
+  run_the_end(gpu, [&] {
+    cuda::conv_forward(inputs, problem.options, output.view(), {scratch.data(), bytes}, {});
+  });
+  run_the_end(gpu, [&] {
+    cuda::conv_backward(inputs, problem.options, grad_output.view(), gradients,
+                        {scratch.data(), bytes}, {});
+  });
   output.copy_tail_to(results.output);
   grad_input.copy_tail_to(*results.grad_input);
   grad_offset.copy_tail_to(*results.grad_offset);
@@ -243,10 +319,14 @@ void check_long_sequence(int64_t groups, bool channels_last, const emulator::Gpu
 }
 
 TEST_P(CudaPlans, TheLastBlocksAreRightBeyond32Bits) {
-  for (const int64_t groups : {1, 16}) {
+  for (const int64_t groups : {1, 8, 16}) {
     for (const bool channels_last : {false, true}) {
-      SCOPED_TRACE(std::to_string(groups) + (channels_last ? " groups, channels last" : " groups"));
-      check_long_sequence(groups, channels_last, GetParam());
+      // Times 16 channels, the first is beyond 2^32 in the planar kernels. The second needs the
+      // general ones.
+      for (const int bits : {28, 31}) {
+        SCOPED_TRACE(concat(groups, " groups, 2^", bits, channels_last ? ", channels last" : ""));
+        check_long_sequence((int64_t{1} << bits) + 192, groups, channels_last, GetParam());
+      }
     }
   }
 }

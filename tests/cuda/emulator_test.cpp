@@ -2,8 +2,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "cuda/indexing.h"
-#include "cuda/launch.h"
+#include "cuda/device/indexing.h"
+#include "cuda/device/launch.h"
+#include "cuda/device/patches.h"
 #include "harness.h"
 
 namespace deformkit::testing {
@@ -43,14 +44,14 @@ struct Reverse {
     if (plant == Plant::kEarlyExit && thread == 40) return;
     copy_async(shared + thread, from + 4 * thread + slip);
     if (plant != Plant::kMissingWait) wait_for_copies();
-    if (plant == Plant::kDivergentShuffle && thread % 2 == 0) shuffle(thread, 0);
+    if (plant == Plant::kDivergentShuffle && thread % 2 == 0) exchange(thread, 2);
     if (plant == Plant::kDivergentBarrier && thread < 32) {  // NOLINT(bugprone-branch-clone)
       sync_block();
     } else if (plant != Plant::kMissingBarrier) {
       sync_block();
     }
     const int last = plant == Plant::kSharedOverrun ? kThreads : kThreads - 1;
-    store_vector(to + 4 * thread, load_vector(shared + last - thread));
+    store_global(reinterpret_cast<Vector*>(to) + thread, shared[last - thread]);
     if (plant == Plant::kVectorAtomic) atomic_add(to, {0, 0, 0, 0});
     wait_for_copies();
   }
@@ -125,18 +126,44 @@ TEST(Emulator, RoundsAsTheFormatsAreDefined) {
   }
 }
 
-TEST(Divisor, IsExactOnAll63Bits) {
+TEST(Patches, GiveEveryPixelToOneThread) {
+  Random random(4);
+  for (int trial = 0; trial < 300; ++trial) {
+    const int64_t count = pick(random, 1, 5000);
+    const int size = 32 << pick(random, 0, 3);
+    const Patches<int> patches(count, pick(random, 1, 100), size);
+    std::vector<int> visits(count);
+    for (int index = 0; index < patches.size() * size; ++index) {
+      const int pixel = patches.pixel(index / size, index % size);
+      if (pixel >= 0) ++visits.at(pixel);
+    }
+    ASSERT_EQ(visits, std::vector<int>(count, 1));
+  }
+  EXPECT_EQ(Patches<int>(64 * 64, 64, 32).pixel(1, 9), 64 + 8 + 1);
+}
+
+template <class Index>
+void check_divisions() {
   Random random(2);
-  const auto any_size = [&] { return static_cast<int64_t>(random() >> pick(random, 1, 63)); };
+  constexpr int kBits = std::numeric_limits<Index>::digits;
+  const auto any_size = [&] {
+    return static_cast<Index>(random() >> pick(random, 64 - kBits, 63));
+  };
   for (int trial = 0; trial < 100000; ++trial) {
-    const int64_t divisor = larger(any_size(), 1);
-    const int64_t multiple = any_size() / divisor * divisor;
-    for (const int64_t number : {any_size(), multiple, larger(multiple - 1, 0), INT64_MAX}) {
-      const Division found = Divisor(divisor).divide(number);
+    const Index divisor = std::max<Index>(any_size(), 1);
+    const Index multiple = any_size() / divisor * divisor;
+    for (const Index number : {any_size(), multiple, std::max<Index>(multiple - 1, 0),
+                               std::numeric_limits<Index>::max()}) {
+      const BasicDivision<Index> found = BasicDivisor<Index>(divisor).divide(number);
       ASSERT_TRUE(found.quotient == number / divisor && found.remainder == number % divisor)
           << number << " / " << divisor;
     }
   }
+}
+
+TEST(Divisor, IsExactOnEveryNonNegativeNumber) {
+  check_divisions<std::int32_t>();
+  check_divisions<int64_t>();
 }
 
 }  // namespace

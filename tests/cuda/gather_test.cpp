@@ -3,7 +3,7 @@
 #include <cmath>
 #include <set>
 
-#include "cuda/gather_plan.h"
+#include "cuda/gather/plan.h"
 #include "gather_problem.h"
 #include "harness.h"
 
@@ -81,7 +81,29 @@ TEST(CudaGatherPlans, UsualLayersNeedNoCopyAndAddInPlace) {
     GatherProblem problem = make_problem({.channels = 16}, random);
     EXPECT_CONTAINS(describe(run(problem, {})), atomics);
     EXPECT_EQ(problem.mismatch(), "");
-    EXPECT_EQ(machine.count("pack_images") + machine.count("unpack_images"), 0);
+    EXPECT_EQ(machine.count("pack_pixels") + machine.count("unpack_pixels"), 0);
+  }
+}
+
+// Deformable DETR's attention on small maps, an InternImage layer whose queries form patches, and a
+// window with more points than the table holds.
+TEST_P(CudaGather, RealLayersRunOnThePlanarKernels) {
+  Random random(5);
+  emulator::reset_machine();
+  const GatherCase attention{.is_attention = true,
+                             .groups = 8,
+                             .channels = 32,
+                             .sizes = {8, 11, 4, 6, 2, 3, 1, 2},
+                             .queries = 20};
+  const GatherCase image{.batch = 1, .groups = 4, .channels = 16, .sizes = {8, 16}};
+  const GatherCase window{
+      .groups = 3,
+      .window = {.kernel_size = {7, 7}, .padding_begin = {3, 3}, .padding_end = {3, 3}}};
+  for (GatherCase spec : {attention, image, window}) {
+    spec.dtype = GetParam();
+    GatherProblem problem = make_problem(spec, random);
+    EXPECT_EQ(run(problem, {}).planar, GetParam() != DType::kFloat64);
+    EXPECT_EQ(problem.mismatch(), "");
   }
 }
 

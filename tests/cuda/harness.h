@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "conv_problem.h"
-#include "deformkit/cuda.h"
+#include "core/call.h"
+#include "cuda/conv/plan.h"
 #include "emulator/machine.h"
 
 namespace deformkit::testing {
@@ -44,18 +45,34 @@ class Mapping {
   void* data_;
 };
 
+// As the C++ API's, but with a workspace for cuBLAS that is quick to fill with NaN.
+inline cuda::ConvContext conv_context(const cuda::Context& context = {}) {
+  return {context, {cuda::cublas_multiplier(context.device).multiply, 256}};
+}
+
 inline void run_conv(const ConvProblem& problem, ConvResults& results,
-                     const cuda::Context& context) {
-  const ConvInputs inputs = problem.inputs();
-  const ConvOptions& options = problem.options;
-  cuda::conv_forward(inputs, options, results.output.view(),
-                     DeviceWorkspace(cuda::conv_forward_workspace(inputs, options, context)).get(),
-                     context);
-  const ConvGradients gradients = results.gradients();
-  cuda::conv_backward(
-      inputs, options, problem.grad_output.view(), gradients,
-      DeviceWorkspace(cuda::conv_backward_workspace(inputs, options, gradients, context)).get(),
-      context);
+                     const cuda::ConvContext& context) {
+  const auto run = [&](const ConvCall& call) {
+    const cuda::ConvPlan plan = plan_call(call, context);
+    run_call(plan, call, DeviceWorkspace(plan.workspace_bytes).get(), context);
+  };
+  run(ConvCall(problem.inputs(), problem.options).bind_output(results.output.view()));
+  run(ConvCall(problem.inputs(), problem.options)
+          .want(results.gradients())
+          .bind_grad_output(problem.grad_output.view()));
+}
+
+inline std::string explain(const ConvProblem& problem, const cuda::ConvContext& context) {
+  return explain_call(ConvCall(problem.inputs(), problem.options), context);
+}
+
+// The precision to which a plan rounds its samples, if below that of its sums. TF32 has float16's.
+inline std::optional<DType> sample_dtype(const ConvProblem& problem,
+                                         const cuda::ConvContext& context) {
+  const cuda::ConvPlan plan = plan_call(ConvCall(problem.inputs(), problem.options), context);
+  if (plan.tf32) return DType::kFloat16;
+  if (plan.route == cuda::Route::kDirect || element_size(plan.operand) > 2) return std::nullopt;
+  return plan.operand;
 }
 
 inline ConvCase case_3x3(int64_t batch, int64_t channels, int64_t outputs, int64_t size,

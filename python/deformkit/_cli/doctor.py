@@ -24,7 +24,7 @@ from deformkit._runtime.cuda import switches
 from deformkit._runtime.library import FallbackWarning, load_failure
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.registration import OPERATORS
-from deformkit._runtime.self_check import first_mismatch
+from deformkit._runtime.self_check import Passes, first_mismatch
 
 _REINSTALL = (
     "Build deformkit again on this machine: pip install --force-reinstall --no-deps "
@@ -57,8 +57,8 @@ def _gradients(operator: Operator, grad_output: Tensor, *rest: Any) -> Sequence[
 def _first_mismatch(device: str) -> str | None:
     allows_tf32 = device != "cpu" and switches().allow_tf32
     for operator, dtype in itertools.product(OPERATORS.values(), _DTYPES):
-        passes = operator.forward_op, functools.partial(_gradients, operator)
-        if mismatch := first_mismatch(operator, *passes, torch.device(device), dtype, allows_tf32):
+        passes = Passes(operator.forward_op, functools.partial(_gradients, operator))
+        if mismatch := first_mismatch(operator, [passes], torch.device(device), dtype, allows_tf32):
             return f"{operator.name} in {dtype}: {mismatch}"
     return None
 

@@ -8,9 +8,12 @@ from deformkit._runtime.operator import Noise
 
 # Batch, channels in and out, groups, offset groups, and whether the input is channels-last.
 _LAYERS = (
-    (2, 140, 132, 1, 2, False),  # Several tiles of both kinds of channel, packed with padding.
-    (16, 32, 16, 2, 4, True),  # Read in place, and summed in several parts.
-    (16, 12, 12, 12, 3, False),  # The direct kernels.
+    (2, 70, 132, 1, 2, False),  # Several tiles of channels, packed with padding.
+    (8, 32, 16, 2, 4, True),  # Read in place, with a product for each group.
+    (2, 128, 72, 1, 2, True),  # The fused kernel's wide tile,
+    (2, 64, 20, 1, 1, False),  # and its narrow one.
+    (8, 12, 12, 12, 3, False),  # The depthwise kernels, summed in several parts.
+    (8, 12, 6, 3, 6, False),  # The scalar kernels.
 )
 # Two images of these sizes fill more than one tile of pixels, and end in a part of one.
 _SIZES = {1: (75,), 2: (7, 10), 3: (3, 3, 4)}

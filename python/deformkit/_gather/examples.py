@@ -7,9 +7,9 @@ import torch
 
 from deformkit._runtime.operator import Noise
 
-# Channels in a group: whole vectors that are read in place, and more than a warp takes at once,
+# Channels in a group: whole vectors that are read in place, and more than a team takes at once,
 # which are packed with padding.
-_CHANNELS = (16, 261)
+_CHANNELS = (16, 69)
 
 
 def aggregate_examples(noise: Noise) -> Iterator[tuple[Any, ...]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from deformkit._runtime import library
 from deformkit._runtime.internals import dispatch_mode_count, dispatch_modes_disabled
 from deformkit._runtime.operator import Operator
-from deformkit._runtime.self_check import find_mismatch
+from deformkit._runtime.self_check import Passes, find_mismatch
 
 _BUILD_ADVICE = (
     "To build the CUDA kernels, put nvcc on PATH and install from source with DEFORMKIT_CUDA=ON"
@@ -30,19 +30,47 @@ def load() -> None:
         native_op("_cuda_hand_over")()
 
 
+# In the order of `Route` in src/cuda/conv/plan.h. The first leaves the choice to the planner.
+ROUTES = ("auto", "columns", "direct", "fused")
+
+
 class Switches(NamedTuple):
     """How a call runs, as integers in the order of `Switch` in src/torch/cuda_runtime.cpp."""
 
     deterministic: bool = False
     allow_tf32: bool = False
+    # PyTorch refuses float32 sums of float16 operands while `allow_fp16_accumulation` is on.
+    widen_float16: bool = False
+    route: int = 0  # An index of ROUTES.
+    chunk_bytes: int = 0  # 0 leaves this and the next to the planner.
+    pass_images: int = 0
 
 
 def switches() -> Switches:
-    # Reading `allow_tf32` raises once a program has used the newer setting.
+    route = os.environ.get("DEFORMKIT_CUDA_ROUTE") or "auto"
+    if route not in ROUTES:
+        raise ValueError(
+            f"DEFORMKIT_CUDA_ROUTE must be one of {', '.join(ROUTES)} but is {route!r}."
+        )
+    matmul = torch.backends.cuda.matmul
+    # cuBLAS itself obeys this variable, whatever PyTorch asks of it.
+    override = os.environ.get("NVIDIA_TF32_OVERRIDE")
     return Switches(
         torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision == "tf32",
+        # Reading `allow_tf32` raises once a program has used the newer setting.
+        override != "0" if override else matmul.fp32_precision == "tf32",
+        matmul.allow_fp16_accumulation,
+        ROUTES.index(route),
     )
+
+
+def self_check_switches(flags: Switches) -> list[Switches]:
+    """Small examples fill no GPU, chunk or pass, so the self-check forces what large calls do."""
+    return [
+        flags._replace(route=0),
+        flags._replace(route=ROUTES.index("columns"), chunk_bytes=128 << 10, pass_images=3),
+        flags._replace(route=ROUTES.index("fused"), pass_images=1),
+    ]
 
 
 def native_op(name: str) -> Callable[..., Any]:
@@ -109,6 +137,12 @@ class CudaKernels:
             return f"{name} takes the portable path on {device}, because {cause}."
         return str(native_op(f"_{name}_plans_cuda")(*arguments, flags)[0])
 
+    def _switched(self, flags: Switches) -> Passes:
+        return Passes(
+            lambda *arguments: _launch(self._native_forward, arguments, flags),
+            lambda *arguments: _launch(self._native_backward, arguments, flags),
+        )
+
     def _may_run(self, device: torch.device, dtype: torch.dtype, flags: Switches) -> bool:
         """For checked arguments. It warns if the answer is no."""
         if cause := obstacle(device):
@@ -118,10 +152,8 @@ class CudaKernels:
         if setting not in self._mismatches and _self_check_is_on():
             if _is_capturing(device):
                 return True
-            native = self._native_forward, self._native_backward
-            mismatch = find_mismatch(
-                self._operator, *native, device, dtype, flags, flags.allow_tf32
-            )
+            kernels = [self._switched(variant) for variant in self_check_switches(flags)]
+            mismatch = find_mismatch(self._operator, kernels, device, dtype, flags.allow_tf32)
             self._mismatches[setting] = mismatch and (
                 f"its kernels gave WRONG RESULTS in the self-check: {mismatch}. Please report "
                 "this, with the output of `python -m deformkit doctor`"

@@ -1,9 +1,10 @@
 """Compares an operator's kernels with the portable path, on the operator's own examples."""
 
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,59 +42,65 @@ def moved(argument: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return argument.to(device, dtype if argument.is_floating_point() else argument.dtype)
 
 
+class Passes(NamedTuple):
+    """Kernels to check. They act as an operator and its backward operator."""
+
+    forward: Callable[..., Tensor]
+    backward: Callable[..., Sequence[Tensor]]
+
+
+def _typed_arguments(
+    operator: Operator, example: Sequence[Any], device: torch.device, dtype: torch.dtype
+) -> Iterator[list[Any]]:
+    """The example in `dtype`; and for 16 bits with float32 coordinates too, as under autocast."""
+    yield [moved(argument, device, dtype) for argument in example]
+    if dtype.itemsize == 2:
+        lowered = operator.places(operator.autocast)
+        yield [
+            moved(argument, device, dtype if place in lowered else torch.float32)
+            for place, argument in enumerate(example)
+        ]
+
+
 def first_mismatch(
     operator: Operator,
-    forward: Callable[..., Tensor],
-    backward: Callable[..., Sequence[Tensor]],
+    kernels: Sequence[Passes],
     device: torch.device,
     dtype: torch.dtype,
     allows_tf32: bool,
 ) -> str | None:
-    """Describes the first wrong result of `forward` and `backward`, which act as the operators."""
+    """Describes the first wrong result of any of the kernels."""
     uses_tf32 = dtype == torch.float32 and allows_tf32
     tolerance = _TOLERANCES[torch.float16 if uses_tf32 else dtype]
     names = ["the output", *(f"the gradient of {name}" for name in operator.tensor_names)]
-
-    def compare(noise: Noise, example: Sequence[Any]) -> str | None:
-        output = operator.portable_forward(*example)
-        grad_output, wanted = noise(*output.shape), [True] * len(operator.tensor_names)
-        expected = [output, *operator.portable_backward(grad_output, *example, wanted)]
-        arguments = [moved(argument, device, dtype) for argument in example]
-        found = [
-            forward(*arguments),
-            *backward(moved(grad_output, device, dtype), *arguments, wanted),
-        ]
-        for name, result, right in zip(names, found, expected, strict=True):
-            if right.numel() == 0:
-                continue
-            error = ((result.cpu().double() - right).abs().max() / right.abs().max()).item()
-            if not error <= tolerance:
-                return f"for sizes {tuple(example[0].shape)}, {name} is off by {error:.2g}"
-        return None
-
+    wanted = [True] * len(operator.tensor_names)
     noise = exact_noise(0)
-    found = (compare(noise, example) for example in operator.examples(noise))
-    return next(filter(None, found), None)
+    for example in operator.examples(noise):
+        output = operator.portable_forward(*example)
+        grad_output = noise(*output.shape)
+        expected = [output, *operator.portable_backward(grad_output, *example, wanted)]
+        grad_output = moved(grad_output, device, dtype)
+        typed = _typed_arguments(operator, example, device, dtype)
+        for arguments, (forward, backward) in itertools.product(typed, kernels):
+            found = [forward(*arguments), *backward(grad_output, *arguments, wanted)]
+            for name, result, right in zip(names, found, expected, strict=True):
+                if right.numel() == 0:
+                    continue
+                error = ((result.cpu().double() - right).abs().max() / right.abs().max()).item()
+                if not error <= tolerance:
+                    return f"for sizes {tuple(example[0].shape)}, {name} is off by {error:.2g}"
+    return None
 
 
 def find_mismatch(
     operator: Operator,
-    forward: Callable[..., Tensor],
-    backward: Callable[..., Sequence[Tensor]],
+    kernels: Sequence[Passes],
     device: torch.device,
     dtype: torch.dtype,
-    switches: Sequence[int],
     allows_tf32: bool,
 ) -> str | None:
-    """`first_mismatch` for the CUDA library's own operators, in the middle of a user's call."""
-
-    def switched(op: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: op(*arguments, switches)
-
-    kernels = switched(forward), switched(backward)
-    return _run_apart(
-        lambda: first_mismatch(operator, *kernels, device, dtype, allows_tf32), device
-    )
+    """`first_mismatch` on a GPU, in the middle of a user's call."""
+    return _run_apart(lambda: first_mismatch(operator, kernels, device, dtype, allows_tf32), device)
 
 
 def _run_apart(work: Callable[[], str | None], device: torch.device) -> str | None:

@@ -61,12 +61,6 @@ void thread_main() {
   }
 }
 
-bool is_shared(const void* address) {
-  return reinterpret_cast<std::uintptr_t>(address) -
-             reinterpret_cast<std::uintptr_t>(block.shared) <
-         block.shared_bytes;
-}
-
 // Runs a warp as far ahead of the others as it can get, and each lane as far ahead of its own.
 void run_warp(int warp) {
   Thread* lanes[kLanes];
@@ -157,6 +151,12 @@ void check_aligned(const void* address, std::size_t alignment) {
   if ((reinterpret_cast<std::uintptr_t>(address) & (alignment - 1)) != 0) {
     fault("misaligned address");
   }
+}
+
+bool is_shared(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) -
+             reinterpret_cast<std::uintptr_t>(block.shared) <
+         block.shared_bytes;
 }
 
 void check_global(const void* address, std::size_t alignment) {

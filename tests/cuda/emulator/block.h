@@ -29,6 +29,8 @@ void check_aligned(const void* address, std::size_t alignment);
 // The address is aligned and not in shared memory.
 void check_global(const void* address, std::size_t alignment);
 
+bool is_shared(const void* address);
+
 void require_capability(int capability, const char* feature);
 
 unsigned char* shared_memory();

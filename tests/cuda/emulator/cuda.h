@@ -8,7 +8,7 @@
 
 #include "emulator/block.h"
 #include "emulator/numbers.h"
-#include "emulator/wmma.h"
+#include "emulator/tensor_cores.h"
 
 #define __global__
 #define __launch_bounds__(...)
@@ -31,7 +31,6 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 
   uint4() = default;
-  uint4(unsigned a, unsigned b, unsigned c, unsigned d) : x(a), y(b), z(c), w(d) {}
   uint4(const uint4& other) { *this = other; }
   uint4& operator=(const uint4& other) {  // NOLINT(bugprone-unhandled-self-assignment)
     emulator::check_aligned(this, 16);
@@ -41,12 +40,28 @@ struct alignas(16) uint4 {
   }
 };
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+
+  uint2() = default;
+  uint2(const uint2& other) { *this = other; }
+  uint2& operator=(const uint2& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+    emulator::check_aligned(this, 8);
+    emulator::check_aligned(&other, 8);
+    std::memmove(&x, &other.x, 8);
+    return *this;
+  }
+};
+
 struct float4 {
   float values[4];
 };
 
-inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {{x, y, z, w}}; }
+
+inline std::uint32_t __umulhi(std::uint32_t a, std::uint32_t b) {
+  return static_cast<std::uint32_t>(std::uint64_t{a} * b >> 32);
+}
 
 inline std::uint64_t __umul64hi(std::uint64_t a, std::uint64_t b) {
   return static_cast<std::uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
@@ -61,10 +76,10 @@ Value __ldg(const Value* from) {
 }
 
 template <class Value>
-Value __shfl_sync(unsigned /*all_lanes*/, Value value, int lane) {
+Value __shfl_xor_sync(unsigned /*all_lanes*/, Value value, int lane_bits) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(Value));
-  bits = emulator::shuffle(bits, lane);
+  bits = emulator::shuffle(bits, emulator::current_lane() ^ lane_bits);
   std::memcpy(&value, &bits, sizeof(Value));
   return value;
 }
@@ -135,6 +150,8 @@ enum cudaDeviceAttr {
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+
 struct cudaFuncAttributes {
   int ptxVersion;
 };
@@ -153,6 +170,7 @@ cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream);
 
 namespace emulator {
@@ -162,6 +180,9 @@ struct Function {
   const char* name;
   int launch_bound;
 };
+
+// Adds work to the machine's list, and fails if that is the work that the GPU refuses.
+cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared);
 
 cudaError_t read_attributes(cudaFuncAttributes* attributes);
 cudaError_t allow_shared_bytes(const void* function, int bytes);

@@ -17,15 +17,6 @@ cudaError_t refuse(cudaError_t status, const std::string& message) {
   return status;
 }
 
-cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared) {
-  Machine& state = machine();
-  const bool refused = static_cast<int>(state.launches.size()) == state.refused_launch;
-  state.launches.push_back(
-      {name, state.current, stream, blocks, static_cast<std::int64_t>(shared)});
-  if (!refused) return cudaSuccess;
-  return refuse(cudaErrorLaunchOutOfResources, "too many resources requested for launch");
-}
-
 cudaError_t check_limits(const Function& function, dim3 grid, dim3 block, std::size_t shared) {
   const Machine& state = machine();
   const deformkit::cuda::Device& device = state.gpu().device;
@@ -44,6 +35,15 @@ cudaError_t check_limits(const Function& function, dim3 grid, dim3 block, std::s
 
 }  // namespace
 
+cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared) {
+  Machine& state = machine();
+  const bool refused = static_cast<int>(state.launches.size()) == state.refused_launch;
+  state.launches.push_back(
+      {name, state.current, stream, blocks, static_cast<std::int64_t>(shared)});
+  if (!refused) return cudaSuccess;
+  return refuse(cudaErrorLaunchOutOfResources, "too many resources requested for launch");
+}
+
 std::vector<int> Machine::arrange(int count) {
   std::vector<int> indices(count);
   std::iota(indices.begin(), indices.end(), 0);
@@ -55,6 +55,10 @@ std::vector<int> Machine::arrange(int count) {
 int Machine::count(const std::string& name) const {
   return static_cast<int>(std::count_if(launches.begin(), launches.end(),
                                         [&](const Launch& entry) { return entry.name == name; }));
+}
+
+std::int64_t Machine::blocks_to_run() const {
+  return skips && skips(static_cast<int>(launches.size()) - 1) ? 0 : last_blocks;
 }
 
 Machine& machine() {
@@ -88,7 +92,7 @@ cudaError_t launch(const Function& function, dim3 grid, dim3 block, std::size_t 
   cudaError_t status = check_limits(function, grid, block, shared_bytes);
   if (status == cudaSuccess) status = record(function.name, stream, grid.x, shared_bytes);
   if (status != cudaSuccess) return status;
-  const std::int64_t last = machine().last_blocks;
+  const std::int64_t last = machine().blocks_to_run();
   const auto count = static_cast<int>(last < 0 ? grid.x : std::min<std::int64_t>(last, grid.x));
   for (const int index : machine().arrange(count)) {
     const std::string error =
@@ -142,11 +146,18 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device)
   return cudaSuccess;
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  const bool was_relaxed = machine().relaxed_capture;
+  machine().relaxed_capture = *mode == cudaStreamCaptureModeRelaxed;
+  *mode = was_relaxed ? cudaStreamCaptureModeRelaxed : cudaStreamCaptureModeGlobal;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
   const cudaError_t status = emulator::record("memset", stream, 0, 0);
   if (status != cudaSuccess) return status;
   // With `last_blocks`, each stands for a MiB at the end.
-  const std::int64_t last = machine().last_blocks;
+  const std::int64_t last = machine().blocks_to_run();
   const std::size_t written = last < 0 ? bytes : std::min<std::size_t>(bytes, last << 20);
   std::memset(static_cast<char*>(data) + (bytes - written), value, written);
   return cudaSuccess;

@@ -1,7 +1,7 @@
 // A test-only GPU on the host, which runs the real kernels, planner and launch code.
 //
 // It takes the least helpful choice that CUDA allows. Shared memory starts as NaN, an asynchronous
-// copy arrives only at its wait, fragments are scrambled, and one warp runs as far ahead as the
+// copy arrives only at its wait, and one warp runs as far ahead as the
 // barriers let it. It refuses misaligned addresses, divergent barriers and warps, instructions that
 // the GPU lacks and launches beyond its limits. AddressSanitizer checks every access.
 //
@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <random>
 #include <string>
@@ -22,7 +23,7 @@ namespace emulator {
 enum class Order { kForward, kBackward, kShuffled };
 
 struct Launch {
-  std::string name;  // The kernel's, or "memset".
+  std::string name;  // The kernel's, "memset" or "product".
   int device;
   deformkit::cuda::Stream stream;
   std::int64_t blocks;
@@ -40,6 +41,10 @@ struct Machine {
   // If not negative, only this many blocks at the end of each launch run. With 0, work is recorded
   // and memory is left alone, as in a graph capture.
   std::int64_t last_blocks = -1;
+  // If set, says by its index in `launches` whether work is only recorded.
+  std::function<bool(int)> skips;
+  // Outside the relaxed mode, a capture forbids allocations.
+  bool relaxed_capture = false;
   // The index in `launches` of one that the GPU refuses.
   int refused_launch = -1;
 
@@ -50,6 +55,9 @@ struct Machine {
 
   // 0 to count - 1, in `order`.
   std::vector<int> arrange(int count);
+
+  // `last_blocks`, as it applies to the work that was recorded last.
+  std::int64_t blocks_to_run() const;
 
   int count(const std::string& name) const;
 };

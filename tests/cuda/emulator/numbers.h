@@ -24,6 +24,9 @@ float __bfloat162float(__nv_bfloat16 value);
 __half __float2half_rn(float value);
 __nv_bfloat16 __float2bfloat16_rn(float value);
 
+// a * b + c on both halves, with one rounding.
+__half2 __hfma2(__half2 a, __half2 b, __half2 c);
+
 inline __half2 __floats2half2_rn(float x, float y) {
   return {__float2half_rn(x), __float2half_rn(y)};
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 
 import pytest
@@ -13,10 +14,12 @@ from conv_cases import NAMES, make_call
 from deformkit._runtime import cuda, library
 from deformkit._runtime.library import FallbackWarning
 from deformkit._runtime.registration import OPERATORS
-from support import DTYPES, OperatorLog, run_python
+from support import DTYPES, ROOT, OperatorLog, run_python
 
 CPU = torch.device("cpu")
 WITH_KERNELS = [name for name, operator in OPERATORS.items() if operator.has_cuda_kernels]
+# Both passes of the convolution's six examples, under three settings of the switches.
+SELF_CHECK_CALLS = 2 * 6 * 3
 needs_cuda_pytorch = pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch lacks CUDA")
 
 
@@ -95,10 +98,30 @@ def test_right_kernels_pass_the_self_check(gpu, name, dtype):
 
 
 def test_the_self_check_runs_once_for_each_dtype(gpu, kernels):
-    for dtype, calls in ((torch.float32, 8), (torch.float32, 2), (torch.bfloat16, 8)):
+    for dtype, checks in ((torch.float32, 1), (torch.float32, 0), (torch.bfloat16, 2)):
         gpu.calls.clear()
         check_both_passes(kernels, make_call(dtype=dtype))
-        assert len(gpu.calls) == calls
+        assert len(gpu.calls) == checks * SELF_CHECK_CALLS + 2
+
+
+@pytest.mark.parametrize(
+    "is_faulty",
+    [
+        lambda arguments, flags: cuda.ROUTES[flags.route] == "fused",
+        lambda arguments, flags: 0 < flags.chunk_bytes < arguments[0].numel() * 9 * 2,
+        lambda arguments, flags: 0 < flags.pass_images < len(arguments[0]),
+        lambda arguments, flags: arguments[0].dtype != arguments[1].dtype == torch.float32,
+    ],
+    ids=["the fused route", "a second chunk", "a second pass", "float32 offsets"],
+)
+def test_the_self_check_finds_a_fault_that_small_plain_calls_would_miss(gpu, kernels, is_faulty):
+    def forward(*arguments):
+        output = torch.ops.deformkit.deform_conv2d(*arguments[:-1])
+        return 2 * output if is_faulty(arguments, arguments[-1]) else output
+
+    kernels._native_forward = forward
+    with pytest.warns(FallbackWarning, match="WRONG RESULTS"):
+        assert not kernels._may_run(CPU, torch.bfloat16, cuda.Switches())
 
 
 @pytest.mark.parametrize("fault", [float("nan"), 0.01])
@@ -131,7 +154,7 @@ def test_the_self_check_is_invisible_to_its_caller(gpu, kernels):
     assert not saved
     assert not any("index_select" in name for name in log.names)
     assert torch.equal(torch.get_rng_state(), state)
-    assert [mode for *_, mode in gpu.calls] == [0] * 6 + [2]
+    assert [mode for *_, mode in gpu.calls] == [0] * SELF_CHECK_CALLS + [2]
 
 
 def test_the_self_check_waits_for_the_end_of_a_graph_capture(gpu, kernels):
@@ -140,7 +163,7 @@ def test_the_self_check_waits_for_the_end_of_a_graph_capture(gpu, kernels):
     assert len(gpu.calls) == 2
     gpu.capturing = False
     check_both_passes(kernels)
-    assert len(gpu.calls) == 10
+    assert len(gpu.calls) == SELF_CHECK_CALLS + 4
 
 
 def test_an_environment_variable_turns_the_self_check_off(gpu, kernels, monkeypatch):
@@ -212,7 +235,7 @@ def test_each_call_passes_the_switches_on(gpu, kernels, monkeypatch):
 
 def test_the_switches_follow_every_spelling_of_pytorchs():
     code = """
-        import torch
+        import os, torch
         from deformkit._runtime.cuda import switches
 
         matmul = torch.backends.cuda.matmul
@@ -229,8 +252,24 @@ def test_the_switches_follow_every_spelling_of_pytorchs():
         for tf32 in (False, True):
             matmul.allow_tf32 = tf32
             assert switches()[:2] == (True, tf32)
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+        assert not switches().allow_tf32
+        assert not switches().widen_float16
+        matmul.allow_fp16_accumulation = True
+        assert switches().widen_float16
     """
     run_python(code)
+
+
+def test_an_environment_variable_forces_a_route(monkeypatch):
+    header = (ROOT / "src/cuda/conv/plan.h").read_text()
+    names = re.findall(r'"(\w+)"', re.search(r"kRouteNames.*", header)[0])
+    for number, name in enumerate(["auto", *names]):
+        monkeypatch.setenv("DEFORMKIT_CUDA_ROUTE", name)
+        assert cuda.switches().route == number
+    monkeypatch.setenv("DEFORMKIT_CUDA_ROUTE", "wmma")
+    with pytest.raises(ValueError, match="one of auto, columns, direct, fused but is 'wmma'"):
+        cuda.switches()
 
 
 @needs_cuda_pytorch

@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from conv_cases import LAYER_KINDS, make_call
 from deformkit import PackedDeformConv2d, explain
+from deformkit._runtime import cuda
 from deformkit._runtime.registration import OPERATORS
 from deformkit._runtime.self_check import exact_noise, moved
 from support import DTYPES, assert_near, run_python
@@ -84,6 +85,26 @@ def test_every_kernel(gpu, set_deterministic, name, dtype, deterministic):
         example.check(example.run())
 
 
+@pytest.mark.parametrize("name", [name for name in WITH_KERNELS if "conv" in name])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "flags", cuda.self_check_switches(cuda.Switches())[1:], ids=["chunks", "fused"]
+)
+def test_every_kernel_of_a_forced_route(gpu, monkeypatch, name, dtype, flags):
+    monkeypatch.setattr(cuda, "switches", lambda: flags)
+    for example in Example.all(name, gpu, dtype):
+        example.check(example.run())
+
+
+def test_sums_stay_in_float32_when_pytorch_allows_float16_ones(gpu):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        for example in Example.all("deform_conv2d", gpu, torch.float16):
+            example.check(example.run())
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
 @every_operator
 def test_every_kernel_with_tf32(gpu, set_precision, name):
     set_precision("tf32")
@@ -91,40 +112,55 @@ def test_every_kernel_with_tf32(gpu, set_precision, name):
         example.check(example.run(), torch.float16)  # It has as many digits.
 
 
-def kernels_of(call):
+def assert_ran(call, *kernels):
     call.run()  # The self-check launches kernels too.
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         call.run()
         torch.cuda.synchronize()
-    return [event.name.replace(" ", "") for event in profiler.events() if "deformkit" in event.name]
+    names = [event.name for event in profiler.events() if "deformkit" in event.name]
+    for kernel in kernels:
+        assert any(kernel in name for name in names), names
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision", "least_major", "math"),
+    ("dtype", "precision", "least_major", "products"),
     [
-        (torch.float16, "ieee", 7, "Math<__half,true>"),
-        (torch.bfloat16, "ieee", 8, "Math<__nv_bfloat16,true>"),
-        (torch.float32, "tf32", 8, "Math<float,true>"),
-        (torch.float32, "ieee", 0, "Math<float,false>"),
-        (torch.float64, "tf32", 0, "Math<double,false>"),
+        (torch.float16, "ieee", 7, "float16"),
+        (torch.bfloat16, "ieee", 8, "bfloat16"),
+        (torch.float32, "tf32", 8, "tf32"),
+        (torch.float32, "ieee", 0, "float32"),
+        (torch.float64, "tf32", 0, "float64"),
     ],
 )
-def test_which_matrix_kernels_run(gpu, set_precision, dtype, precision, least_major, math):
+def test_a_dense_layer_runs_the_columns_route(
+    gpu, set_precision, dtype, precision, least_major, products
+):
     set_precision(precision)
     if torch.cuda.get_device_capability(gpu)[0] < least_major:
-        math = "Math<float,false>"
+        products = "float32"
     call = make_call(gpu, dtype, **LAYER_KINDS["dense"])
-    plan = explain(**call.tensors, padding=1)
-    assert ("tensor-core kernel" if "true" in math else "FMA kernel") in plan
-    names = kernels_of(call)
-    for kernel in ("MatrixForward", "MatrixDataGradient", "MatrixWeightGradient"):
-        assert any(kernel in name and math in name for name in names), names
+    assert f"products in {products}," in explain(**call.tensors, padding=1)
+    assert_ran(call, "SampleColumns", "ColumnSource")
 
 
-def test_a_depthwise_layer_runs_the_direct_kernels(gpu):
-    names = kernels_of(make_call(gpu, **LAYER_KINDS["depthwise"]))
-    for kernel in ("DirectForward", "DirectDataGradient", "DirectWeightGradient"):
-        assert any(kernel in name for name in names), names
+def test_a_large_narrow_layer_runs_the_fused_kernel(gpu):
+    call = make_call(
+        gpu, torch.float16, batch=8, channels=64, out_channels=64, size=(64, 64), offset_groups=1
+    )
+    has_tensor_cores = torch.cuda.get_device_capability(gpu)[0] >= 8
+    assert_ran(call, "FusedForward" if has_tensor_cores else "SampleColumns")
+
+
+@pytest.mark.parametrize(
+    ("offset_groups", "kernels"),
+    [
+        (1, ["DepthwiseForward", "DepthwiseSource", "DepthwiseWeightGradient"]),
+        (16, ["ScalarForward", "ScalarDataGradient", "ScalarWeightGradient"]),
+    ],
+)
+def test_a_depthwise_layer_runs_the_direct_route(gpu, offset_groups, kernels):
+    call = make_call(gpu, channels=16, out_channels=16, groups=16, offset_groups=offset_groups)
+    assert_ran(call, *kernels)
 
 
 @every_operator
@@ -165,7 +201,9 @@ def test_a_cuda_graph_replays_both_passes(gpu, set_deterministic, name, determin
         check_in_a_graph(example)
 
 
-def test_the_first_call_of_a_process_may_be_captured(gpu):
+@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
+def test_the_first_call_of_a_process_may_be_captured(gpu, monkeypatch, allocator):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"backend:{allocator}")
     code = """
         import sys, warnings, torch
         from deformkit._runtime.library import FallbackWarning
@@ -173,6 +211,7 @@ def test_the_first_call_of_a_process_may_be_captured(gpu):
 
         warnings.simplefilter("error", FallbackWarning)
         with torch.cuda.device(sys.argv[1]):
+            torch.cuda.current_blas_handle()  # PyTorch cannot start cuBLAS during a capture.
             check_in_a_graph(Example("deform_conv2d", 0, sys.argv[1]))
     """
     run_python(code, gpu)
@@ -275,5 +314,5 @@ def test_23_frames_of_video_need_little_gpu_memory(gpu):
     torch.cuda.reset_peak_memory_stats()
     results = call.run()
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert 0 < scratch <= 160 * 2**20
-    assert torch.equal(results["output"][-1], results["output"][0])
+    assert 0 < scratch <= (160 + 64) * 2**20
+    assert_near(results["output"][-1], results["output"][0])
