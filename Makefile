@@ -16,10 +16,12 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-# CUDA is built for this machine's GPUs. Without one, the tests still compile it, for an A100.
+# CUDA is built for this machine's GPUs. Without one, the tests still compile it, for the two
+# architectures whose machine code is counted.
+COUNTED_ARCHS := 8.0 9.0
 GPU_ARCHS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
                             | grep -E '^[0-9]+\.[0-9]+$$'))
-export TORCH_CUDA_ARCH_LIST ?= $(or $(GPU_ARCHS),8.0)
+export TORCH_CUDA_ARCH_LIST ?= $(or $(GPU_ARCHS),$(COUNTED_ARCHS))
 CUDA ?= AUTO
 WERROR ?= OFF
 
@@ -88,6 +90,12 @@ test-python: install-for-tests
 	$(PYTEST) $(ARGS)
 	$(if $(and $(GPU_ARCHS),$(filter-out OFF,$(CUDA))),$(PYTEST) -p gpu_selection --device cuda $(ARGS))
 
+.PHONY: check-gpu-code
+check-gpu-code: TORCH_CUDA_ARCH_LIST := $(COUNTED_ARCHS)
+check-gpu-code: $(call packages,disassembler) install-for-tests ## Count the CUDA kernels' machine code
+	PATH="$$(echo $(abspath $(VENV))/lib/python*/site-packages/nvidia/cu13/bin):$$PATH" \
+	  $(BIN)/python tools/check_gpu_code.py $(BUILD)/src/cuda/libdeformkit_cuda.so
+
 OLDEST := build/oldest-torch
 $(OLDEST)/.created:
 	$(PYTHON) -m venv $(OLDEST)
@@ -103,6 +111,8 @@ test-oldest-torch: install-for-tests $(OLDEST)/.created ## Run a part of the tes
 	cp $(VENV)/lib/python*/site-packages/deformkit/*.so $(OLDEST)/package/deformkit
 	PYTHONPATH=$(abspath $(OLDEST))/package $(OLDEST)/bin/python -m pytest -k 'not onnx' \
 	  $(addprefix tests/python/,$(OLDEST_TESTS)) $(ARGS)
+	LD_LIBRARY_PATH="$$(echo $(abspath $(OLDEST))/lib/python*/site-packages/torch/lib)" \
+	  $(BUILD)/tests/cuda/deformkit_products_tests --gtest_brief=1
 
 .PHONY: test-large
 test-large: install-for-tests ## Run the tests that take minutes or many GiB
@@ -211,7 +221,7 @@ test-cuda-archs: $(call packages,cmake) ## Build the CUDA kernels for every GPU 
 CUDA12 := $(abspath build/cuda12-toolkit)
 $(CUDA12)/bin/nvcc:
 	micromamba create --quiet --yes --prefix $(CUDA12) --override-channels --channel conda-forge \
-	  cuda-nvcc-impl=12.9 cuda-cudart-static=12.9
+	  cuda-nvcc-impl=12.9 cuda-cudart-static=12.9 libcublas-dev=12.9
 
 .PHONY: test-cuda-old
 test-cuda-old: $(call packages,cmake) $(CUDA12)/bin/nvcc ## Build them for old GPUs (needs micromamba)
@@ -249,7 +259,7 @@ format: $(call packages,lint) ## Format every source file
 .PHONY: check-all
 check-all: lint test test-oldest-torch test-large test-mmcv ## Run the linters and all the tests above
 check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
-check-all: test-deploy test-projects test-cuda-archs test-cuda-old rehearse-gpu
+check-all: test-deploy test-projects check-gpu-code test-cuda-archs test-cuda-old rehearse-gpu
 
 FUZZ_SECONDS ?= 1200
 .PHONY: fuzz

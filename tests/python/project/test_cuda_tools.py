@@ -4,7 +4,6 @@ import runpy
 
 import pytest
 
-from deformkit._cli.bench.conv import ConvCase
 from support import ROOT
 
 TOOLS = ROOT / "tools"
@@ -33,18 +32,55 @@ def test_the_ptxas_check_finds_each_fault(change, fault):
     assert (first.faults(), second.faults()) == ([], [fault] if fault else [])
 
 
-def test_traffic_of_a_layer_that_is_easy_to_count():
-    tool = runpy.run_path(TOOLS / "cuda_traffic.py")
-    layer = ConvCase("name", "group", 4, 8, 256, (5, 5))
-    input, output, offset_and_mask, weight, buffer = 1600, 51200, 5400, 36864, 14400
-    arguments = input + output + offset_and_mask + weight
-    plan = {"direct": 0, "columns": 128, "segment": 8, "pass_images": 2, "workspace": 7}
-    plan |= {"packed_input": input // 2, "packed_weight": weight}
-    plan |= {"packed_grad_output": 0, "input_sums": 0, "weight_sums": 0}
+def listing(name, *instructions):
+    lines = [f"  /*{16 * place:04x}*/  {text} ;" for place, text in enumerate(instructions)]
+    return "\n".join(["  code for sm_90", f"  Function : {name}", *lines, ""])
 
-    columns, fused = tool["column_buffer_cost"](layer), tool["fused_cost"](layer, plan, plan)
-    assert columns.forward_bytes == arguments + 2 * buffer
-    # The packed input is written and read. The packed weight is written, and read in two passes.
-    assert fused.forward_bytes == arguments + 2 * input + 3 * weight
-    assert (columns.positions, fused.positions) == (900 * 8, 900 * 2)
-    assert fused.blend_flops == 2 * columns.blend_flops
+
+PLANAR_FLOAT = "IfNS0_10KernelFormILi2EiEE"
+KERNELS = [
+    *(f"{name}{PLANAR_FLOAT}" for name in ("SampleColumns", "GatherForward", "GatherBackward")),
+    *(f"Scalar{job}{PLANAR_FLOAT}" for job in ("Forward", "DataGradient", "WeightGradient")),
+    *(f"ConvBackward{PLANAR_FLOAT}{source}Source" for source in ("Column", "Depthwise")),
+    *("DepthwiseForward", "DepthwiseWeightGradient", "FusedForward"),
+]
+
+
+def sampler_code(*extra, batches=1, names=KERNELS):
+    """A loop that loads 12 corners in so many batches and writes three vectors, in an outer one."""
+    body = []
+    for first in range(0, 12, 12 // batches):
+        registers = range(8 + 4 * first, 8 + 4 * (first + 12 // batches), 4)
+        body += [f"@P0 LDG.E.128.CONSTANT R{number}, [R2.64]" for number in registers]
+        body += [f"FFMA R4, R5, R{number + 3}, R4" for number in registers]
+    body += ["STG.E.128 [R2.64], R4"] * 3
+    code = ["MOV R0, RZ", "MOV R1, RZ", *body, *extra, "@P1 BRA 0x20", "@P2 BRA 0x10", "EXIT"]
+    return "".join(listing(name, *code) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("code", "row", "cell"),
+    [
+        (sampler_code(), "16 bytes written, fp32", "9.3"),
+        (sampler_code(*["NOP"] * 185), "16 bytes written, fp32", "71 FAILS"),
+        (sampler_code(), "before the first is used", "12"),
+        (sampler_code(batches=3), "before the first is used", "4 FAILS"),
+        (sampler_code(), "divisions and spills", "0"),
+        (
+            sampler_code("LD.E R0, [R2.64]", "MUFU.RCP R0, R0", "STL [R1], R0"),
+            "divisions and spills",
+            "3 FAILS",
+        ),
+        (
+            sampler_code(names=KERNELS[1:]),
+            "divisions and spills",
+            "a kernel is not in the build FAILS",
+        ),
+        (sampler_code(), "locate a sample, convolution", "a kernel has no loop with STS.128 FAILS"),
+    ],
+    ids=range(8),
+)
+def test_the_machine_code_check_counts_a_loop(monkeypatch, code, row, cell):
+    monkeypatch.syspath_prepend(TOOLS)
+    lines, _ = runpy.run_path(TOOLS / "check_gpu_code.py")["report"](code)
+    assert next(line for line in lines if row in line).endswith(f"| {cell} |")
