@@ -3,6 +3,8 @@
 A path that a release has written into a file must import for ever, wherever the code has moved.
 """
 
+import inspect
+import linecache
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -48,6 +50,25 @@ _PRIVATE = (
 )
 
 
+def _move(member: Any, path: str) -> None:
+    """Gives the member another `__module__`, and keeps its source within `inspect`'s reach.
+
+    `inspect` looks for a class in its module's file, so the cached lines of that file get the
+    source of the class's real file appended. The cache never drops an entry that has no time.
+    """
+    if not isinstance(member, type) or member.__module__ == path:
+        member.__module__ = path
+        return
+    home, first_line = inspect.getfile(member), vars(member).get("__firstlineno__")
+    file = vars(sys.modules[path]).setdefault("__file__", home)
+    before = [] if file == home else linecache.getlines(file)
+    linecache.cache[file] = (0, None, before + linecache.getlines(home), file)
+    member.__module__ = path
+    # From Python 3.13 on, `inspect` goes by this number and not by the class's name.
+    if first_line is not None:
+        setattr(member, "__firstlineno__", len(before) + first_line)  # noqa: B010
+
+
 def install(top_level: Mapping[str, Any]) -> None:
     """Makes the old paths import, and new files name public paths. It takes the public names."""
     public = {
@@ -62,7 +83,7 @@ def install(top_level: Mapping[str, Any]) -> None:
     for path, names in public.items():
         members |= names
         for member in names.values():
-            member.__module__ = path
+            _move(member, path)
 
     for path, old_names in _OLD_PATHS.items():
         module = sys.modules.setdefault(path, ModuleType(path))
@@ -70,7 +91,7 @@ def install(top_level: Mapping[str, Any]) -> None:
             member = members[name]
             setattr(module, name, member)
             if member in _PRIVATE:
-                member.__module__ = path
+                _move(member, path)
             elif isinstance(member, type) and issubclass(member, torch.nn.Module):
                 # torch.load knows a class that the user allows only by its present path.
                 torch.serialization.add_safe_globals([(member, f"{path}.{name}")])

@@ -1,6 +1,8 @@
 """What earlier releases saved still opens, and computes what it did then."""
 
+import inspect
 import io
+import linecache
 import pickle
 import pkgutil
 from pathlib import Path
@@ -91,3 +93,14 @@ def test_new_files_name_public_paths():
     torch.save(deformkit.PackedDeformConv2d(2, 2, 1), file)
     assert b"deformkit._packed_modules" in file.getvalue()
     assert b"deformkit._conv" not in file.getvalue()
+
+
+def test_inspect_finds_the_source_of_whatever_has_a_public_path():
+    linecache.checkcache()
+    layer = deformkit.PackedDeformConv2d(2, 2, 1)
+    report = deformkit.offset_report(layer, torch.ones(1, 2, 1, 1))
+    reached = [type(layer.predictor), type(report), type(report[0])]
+    for member in [*dict(public_members()).values(), *reached]:
+        source = inspect.getsource(member)
+        assert source.startswith((f"class {member.__name__}", f"def {member.__name__}("))
+        assert member.__doc__.splitlines()[0] in source
