@@ -5,16 +5,17 @@ The models are full-size with random weights, so nothing is downloaded.
 
 import argparse
 import contextlib
+import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
 import deformkit
+from deformkit.compat._patches.start_up import SUSPENDED
 
 # Relative to the output's largest value. Rounding differences add up over a hundred layers.
 TOLERANCE = 1e-3
@@ -24,6 +25,8 @@ class DeformableLayer(nn.Module):
     """DCNv2 as people write it with torchvision, in the place of `conv`."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
+        import torchvision
+
         super().__init__()
         options: dict[str, Any] = {"kernel_size": 3, "stride": conv.stride, "padding": 1}
         self.predictor = nn.Conv2d(conv.in_channels, 27, **options)
@@ -39,6 +42,8 @@ class DeformableLayer(nn.Module):
 
 def resnet50_dcn() -> nn.Module:
     """The usual detection backbone: 13 deformable layers, in the last three stages."""
+    import torchvision
+
     model: Any = torchvision.models.resnet50()
     for block in (*model.layer2, *model.layer3, *model.layer4):
         block.conv2 = DeformableLayer(block.conv2)
@@ -149,6 +154,8 @@ def main() -> None:
     if min(options.turns, options.threads) < 1:
         parser.error("--turns and --threads must be at least 1")
     torch.set_num_threads(options.threads)
+    # An enabled environment would patch both sides, as soon as a model imports its library.
+    os.environ[SUSPENDED] = "1"
 
     print(f"float32, {options.threads} threads, PyTorch {torch.__version__}\n")
     header = ["Model", "Patch", "Input", "Forward, ms", "Speed-up", "Training step, ms"]

@@ -11,6 +11,7 @@ import pytest
 from deformkit._cli import enable
 from deformkit._cli.main import main
 from deformkit.compat._patches.start_up import SUSPENDED
+from support import ROOT
 
 TRAIN = """
     import importlib.util, multiprocessing, sys
@@ -85,6 +86,26 @@ def test_the_benchmarks_peers_are_exempt(environment):
     main(["enable"])
     code = f"import os; os.environ[{SUSPENDED!r}] = '1'; import DCNv3"
     assert "No module named 'DCNv3'" in environment(code).stderr
+
+
+def test_the_tool_that_times_patches_starts_from_the_projects_own_kernels(environment):
+    main(["enable"])
+    run = environment(f"""
+        import sys
+        sys.path += [{str(ROOT / "tools")!r}, {str(ROOT / "tests/python/helpers")!r}]
+        import torch, time_patches
+        from compat_support import our_operators
+
+        def measure(case, turns):
+            layer = time_patches.DeformableLayer(torch.nn.Conv2d(1, 1, 3))
+            before = our_operators(layer, torch.ones(1, 1, 2, 2))
+            with case.patch():
+                return [str(before), str(our_operators(layer, torch.ones(1, 1, 2, 2)))]
+
+        time_patches.measure, sys.argv[1:] = measure, ["--models", "resnet"]
+        time_patches.main()
+    """)
+    assert run.stdout.endswith("| [] | ['deform_conv2d'] |\n"), run.stderr
 
 
 def test_a_deformkit_that_does_not_load_breaks_no_import(environment, tmp_path):
