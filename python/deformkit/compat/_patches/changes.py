@@ -67,7 +67,7 @@ class Changes:
         for name, forms in rule.functions.items():
             self.switch_function(name, forms, rule.exports_ours)
         for name, ours in rule.applies.items():
-            self.switch_apply(name, ours)
+            self.switch_apply(name, ours, rule.infers_anywhere)
         for name, ours in () if rule.borrows else rule.kernels.items():
             self._switch_kernel(name, ours)
         if not rule.is_shared_name:
@@ -147,7 +147,7 @@ class Changes:
         function.__code__ = forwarding_code(function, target)
         self.note(name)
 
-    def switch_apply(self, name: str, ours: Function) -> None:
+    def switch_apply(self, name: str, ours: Function, infers_anywhere: bool = False) -> None:
         """It also switches aliases, such as `deform_conv = DeformConvFunction.apply`."""
         if (owner := self.own(name)) is None or isinstance(owner.apply, ApplySwitch):
             return
@@ -155,7 +155,7 @@ class Changes:
             return self.warn(f"{name} has other arguments, ({', '.join(names)})")
         if changed := changed_defaults(ours, owner.forward):
             return self.warn(f"{name} has another default for {' and '.join(changed)}")
-        switch = ApplySwitch(owner, ours)
+        switch = ApplySwitch(owner, ours, infers_anywhere)
 
         def is_alias(value: Any) -> bool:
             if type(value) is type(switch.original):

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 import threading
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -53,6 +54,38 @@ def _change(module: ModuleType, name: str, is_fresh: bool, failure: str | None =
             changes.warn(f"switching it failed with {error!r}")
 
 
+# The modules that were half imported as a patch began, each with its rule's name.
+_awaited: dict[str, tuple[ModuleType, str]] = {}
+
+
+class _AwaitedSpec(ModuleSpec):
+    """Python clears a spec's `_initializing` as the import ends, and gives no other sign."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            _change_awaited(self.name)
+
+
+def _change_awaited(name: str) -> None:
+    module, rule = _awaited.pop(name, (None, ""))
+    # A module whose import has failed is gone.
+    if module is not None and sys.modules.get(name) is module:
+        _change(module, rule, False)
+
+
+def _change_once_imported(module: ModuleType, rule: str) -> None:
+    spec = module.__spec__
+    if spec is None or not getattr(spec, "_initializing", False):
+        return _change(module, rule, False)
+    _awaited[spec.name] = module, rule
+    spec.__class__ = _AwaitedSpec
+    # Another thread may have ended the import meanwhile.
+    if not getattr(spec, "_initializing", False):
+        _change_awaited(spec.name)
+
+
 def execute(module: ModuleType, name: str, loader: Any, failure: str | None) -> None:
     """Runs a module that is being imported, unless a `failure` prevents that, and patches it."""
     if failure is None:
@@ -63,6 +96,7 @@ def execute(module: ModuleType, name: str, loader: Any, failure: str | None) -> 
             if not rule.is_own_package(module):
                 raise
             failure = f"does not load ({error!r})"
+    _awaited.pop(module.__name__, None)
     _change(module, name, True, failure)
 
 
@@ -95,7 +129,7 @@ class Patch:
             try:
                 for name, module in loaded_modules() if new else ():
                     if (rule := rule_for(name)) and rule.split(".")[0] in new:
-                        _change(module, rule, False)
+                        _change_once_imported(module, rule)
             except BaseException:
                 self.__exit__()
                 raise

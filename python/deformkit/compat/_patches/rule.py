@@ -29,6 +29,8 @@ class Rule:
     exports_ours: bool = False
     # Autograd functions, and what takes the place of each one's `apply`.
     applies: Mapping[str, Function] = dataclasses.field(default_factory=dict)
+    # Whether those may have a forward pass on any device, though a backward pass on CUDA alone.
+    infers_anywhere: bool = False
     # An extension's functions. Its stand-in has these alone.
     kernels: Mapping[str, Function] = dataclasses.field(default_factory=dict)
     # An extension, perhaps relative to the module, whose stand-in only this module may see.

@@ -17,6 +17,7 @@ from deformkit._runtime.internals import (
     is_tracing,
 )
 from deformkit.compat._patches.rule import Form, Function
+from deformkit.compat._precision import is_float_tensor
 
 
 @assume_constant_result
@@ -35,14 +36,15 @@ class Switch:
     def __init__(self, original: Function, ours: Function, exports_ours: bool = True) -> None:
         self.original, self.ours, self.exports_ours = original, ours, exports_ours
 
-    def _may_prefer_original(self, device: torch.device) -> bool:
-        return not _is_served(device)
+    def _may_prefer_original(self, tensors: list[Tensor]) -> bool:
+        return not _is_served(tensors[0].device)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not self.exports_ours and is_being_exported():
             return self.original(*arguments, **keywords)
-        devices = [argument.device for argument in arguments if isinstance(argument, Tensor)]
-        if devices and self._may_prefer_original(devices[0]):
+        # A tensor of sizes may be on the CPU wherever the others are.
+        tensors = [value for value in (*arguments, *keywords.values()) if is_float_tensor(value)]
+        if tensors and self._may_prefer_original(tensors):
             try:
                 return self.original(*arguments, **keywords)
             except torch.OutOfMemoryError:
@@ -57,13 +59,19 @@ class Switch:
 class ApplySwitch(Switch):
     """An autograd function's `apply`. Like that bound method, it pickles under its class's name."""
 
-    def __init__(self, owner: Any, ours: Function) -> None:
+    def __init__(self, owner: Any, ours: Function, infers_anywhere: bool) -> None:
         super().__init__(owner.apply, ours)
-        self.owner, self.is_undone = owner, False
+        self.owner, self.is_undone, self._infers_anywhere = owner, False, infers_anywhere
 
-    def _may_prefer_original(self, device: torch.device) -> bool:
-        # None of these has a backward pass for Apple's GPUs, though a forward one may run there.
-        return device.type != "mps" and not _is_served(device)
+    def _may_prefer_original(self, tensors: list[Tensor]) -> bool:
+        device = tensors[0].device
+        if _is_served(device):
+            return False
+        if self._infers_anywhere and device.type != "cuda":
+            # Its backward pass would fail when it is too late to take ours.
+            return not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+        # The others have no kernel for Apple's GPUs, and some would take its memory for the CPU's.
+        return device.type != "mps"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self.is_undone:

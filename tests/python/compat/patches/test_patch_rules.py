@@ -5,6 +5,7 @@ import importlib
 import importlib.machinery
 import pickle
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from callers import LEVELS, STARTS, attention_inputs
 from compat_support import assert_same, our_operators, results
 from deformkit._runtime import cuda, library
 from deformkit.compat._patches import handle, table
+from deformkit.compat._patches.projects import basicsr, mmcv_classes
 from deformkit.compat._patches.rule import Rule
 from support import assert_near, jit, run_python
 
@@ -203,6 +205,86 @@ def test_the_portable_path_replaces_no_working_kernel(has_kernel, tree, monkeypa
     assert our_operators(call, *attention_inputs(6)) == []
     tensors = (torch.ones(1, 1, 2, 2), torch.ones(1, 2, 2, 2), torch.ones(1, 1, 1, 1))
     assert our_operators(torchvision.ops.deform_conv2d, *tensors) == []
+
+
+@pytest.mark.filterwarnings("ignore::deformkit.FallbackWarning")
+def test_a_call_by_keyword_keeps_its_working_code_too(tree, monkeypatch):
+    extension = tree.load(EXTENSION, "def ms_deform_attn_forward(**keywords): return 'theirs'")
+    deformkit.patch()
+    monkeypatch.setitem(library._load_failures, "cpu", "the library is gone")
+    value, locations, weights = attention_inputs(2, 3)
+    levels = {"spatial_shapes": LEVELS, "level_start_index": STARTS, "im2col_step": 64}
+    tensors = {"value": value, "sampling_loc": locations, "attn_weight": weights}
+    assert extension.ms_deform_attn_forward(**levels, **tensors) == "theirs"
+
+
+@pytest.mark.parametrize(
+    ("project", "device", "trains", "expected"),
+    [
+        ("detectron2", "mps", False, "theirs"),
+        ("detectron2", "mps", True, "ours"),
+        ("detectron2", "cpu", False, "theirs"),
+        ("detectron2", "cpu", True, "ours"),
+        ("detectron2", "cuda", True, "theirs"),
+        ("basicsr", "cuda", True, "theirs"),
+        ("basicsr", "mps", False, "ours"),
+    ],
+)
+def test_whose_autograd_function_runs_without_our_kernels(
+    project, device, trains, expected, tree, monkeypatch
+):
+    """detectron2 has a forward pass everywhere, and a backward pass on CUDA alone."""
+    name, *functions = {
+        "detectron2": ("detectron2.layers.deform_conv", "_DeformConv", "_ModulatedDeformConv"),
+        "basicsr": ("basicsr.ops.dcn.deform_conv", *basicsr.CONV.applies),
+    }[project]
+    module = tree.load(name, callers.gpu_only_convolutions(*functions))
+    deformkit.patch()
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setitem(library._load_failures, "cpu", "the library is gone")
+    switch = module.deform_conv
+    switch.original, switch.ours = (lambda *_: "theirs"), (lambda *_: "ours")
+    elsewhere = type("Elsewhere", (torch.Tensor,), {"device": torch.device(device)})
+    input, weight = torch.ones(1).as_subclass(elsewhere), torch.ones(1, requires_grad=True)
+    with torch.set_grad_enabled(trains):
+        assert switch(input, input, weight) == expected
+
+
+def test_mmcvs_own_classes_stay_on_a_machine_with_a_device_that_we_do_not_serve(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for has_accelerator in (True, False):
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda has=has_accelerator: has)
+        assert mmcv_classes._lacks_kernels() == has_accelerator
+    monkeypatch.setitem(library._load_failures, "cpu", "the library is gone")
+    assert mmcv_classes._lacks_kernels()
+
+
+@pytest.mark.parametrize("name", [UTILS, "a.ms_deform_attn_func"])
+@pytest.mark.parametrize("was_patched", [False, True])
+def test_a_module_that_calls_patch_is_switched_as_its_import_ends(name, was_patched, tree):
+    function = FUNCTION if name == UTILS else "ms_deform_attn_core_pytorch"
+    if was_patched:
+        deformkit.patch()
+    start = "import deformkit; deformkit.patch().undo(); deformkit.patch()"
+    module = tree.load(name, start, callers.plain_function(function))
+    value, *rest = attention_inputs(2, 3)
+    assert our_operators(getattr(module, function), value, LEVELS, *rest) == ATTENTION
+    assert type(module.__spec__) is importlib.machinery.ModuleSpec
+
+
+@pytest.mark.parametrize("ending", ["", "raise KeyError"])
+def test_a_module_that_another_thread_is_importing_is_switched_as_that_ends(ending, tree):
+    gate = tree.load("gate", "")
+    gate.barrier = threading.Barrier(2, timeout=60)
+    start = "from gate import barrier; barrier.wait(); barrier.wait()"
+    tree.add(UTILS, start, callers.plain_function(FUNCTION), ending)
+    with ThreadPoolExecutor(1) as pool:
+        imported = pool.submit(importlib.import_module, UTILS)
+        gate.barrier.wait()
+        patch = deformkit.patch()
+        gate.barrier.wait()
+    assert isinstance(imported.exception(), KeyError if ending else type(None))
+    assert (f"{UTILS}: {FUNCTION}" in str(patch)) == (not ending)
 
 
 @pytest.mark.parametrize(

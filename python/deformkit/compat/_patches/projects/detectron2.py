@@ -18,6 +18,8 @@ def _evaluate_with_pycocotools(changes: Changes) -> None:
 EVALUATOR = Rule(borrows="detectron2._C", also=_evaluate_with_pycocotools)
 LAYERS = Rule(
     applies={"_DeformConv": deform_conv, "_ModulatedDeformConv": modulated_deform_conv},
+    # Off CUDA, its v1 function calls torchvision's kernel.
+    infers_anywhere=True,
     borrows="detectron2._C",
     dummies=["DeformConv", "ModulatedDeformConv", "deform_conv", "modulated_deform_conv"],
 )

@@ -57,6 +57,15 @@ def _swap(pairs: list[tuple[Any, Any]], registry: dict[str, Any]) -> None:
                 names[name] = successors[id(value)]
 
 
+def _lacks_kernels() -> bool:
+    """For a device of this machine. It starts no GPU, as the process may be about to fork."""
+    if load_failure("cpu"):
+        return True
+    if torch.cuda.is_available():
+        return bool(torch.version.hip or load_failure("cuda"))
+    return torch.accelerator.is_available()
+
+
 def _swap_classes(changes: Changes) -> None:
     registry = sys.modules["mmengine.registry"].MODELS.module_dict
     originals: dict[str, Any] = {}
@@ -65,8 +74,8 @@ def _swap_classes(changes: Changes) -> None:
     if is_stand_in(originals["ext_module"]):
         if changes.is_fresh:
             changes.undo.callback(_forget_ops, registry)
-    elif (torch.version.hip or load_failure("cuda")) and torch.cuda.is_available():
-        # Our classes would take the portable path on this GPU. mmcv's own keep their kernels there.
+    elif _lacks_kernels():
+        # Our classes would take the portable path there, and mmcv's own keep their kernels.
         return
     pairs = [(originals[name], getattr(ours, name)) for name in ours.__all__]
     for old, new in pairs:
