@@ -1,4 +1,4 @@
-"""docs/api.md lists exactly the public names, and gives each its true arguments."""
+"""docs/reference/api.md lists exactly the public names, and gives each its true arguments."""
 
 import doctest
 import importlib
@@ -12,7 +12,7 @@ import torch
 import deformkit
 from support import ROOT
 
-PAGE = ROOT / "docs/api.md"
+PAGE = ROOT / "docs/reference/api.md"
 
 
 def public_modules():

@@ -17,7 +17,7 @@ from deformkit._cli.main import make_parser
 from deformkit._runtime.library import FallbackWarning
 from support import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^( *)```(?P<language>\S*)\n(?P<code>.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
