@@ -8,6 +8,7 @@ moved, once as it is and once converted, on the very same batches.
 import argparse
 import copy
 import math
+import warnings
 from pathlib import Path
 
 import torch
@@ -118,6 +119,8 @@ def main() -> None:
     report("trained on upright digits", plain)
 
     deformable = copy.deepcopy(plain)
+    # A network this narrow grows by more than half, as the report shows.
+    warnings.filterwarnings("ignore", "convert takes the model")
     # The first layer sees only raw pixels, which say little about where to look.
     deformkit.convert(deformable, where=lambda name, conv: name != "0")
     report("converted", deformable)

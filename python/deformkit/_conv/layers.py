@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
 from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
-from deformkit._runtime.checks import fail
+from deformkit._runtime.checks import check_divides
 
 Device = torch.device | str | int | None
 
@@ -16,22 +16,6 @@ Device = torch.device | str | int | None
 torch.fx.wrap("deform_conv1d")
 torch.fx.wrap("deform_conv2d")
 torch.fx.wrap("deform_conv3d")
-
-
-def check_count(layer: str, name: str, value: int) -> None:
-    if not hasattr(value, "__index__") or value < 1:
-        fail(layer, f"{name} must be an integer of at least 1 but is {value!r}.")
-
-
-def check_divides(layer: str, name: str, groups: int, channels_name: str, channels: int) -> None:
-    check_count(layer, name, groups)
-    check_count(layer, channels_name, channels)
-    if channels % groups != 0:
-        fail(
-            layer,
-            f"{channels_name} must be divisible by {name}, "
-            f"but {groups} does not divide {channels}.",
-        )
 
 
 class DeformConvBase(nn.Module):

@@ -1,16 +1,17 @@
 """The deformable convolutions as layers that predict their own offsets."""
 
 import math
-from typing import TypeVar
+from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
-from deformkit._conv.layers import DeformConvBase, Device, check_count, check_divides
+from deformkit._conv.layers import DeformConvBase, Device
 from deformkit._runtime.arguments import Padding, PerAxis
-from deformkit._runtime.checks import ArgumentError, fail
+from deformkit._runtime.checks import ArgumentError, check_count, check_divides, fail
 from deformkit._runtime.internals import assume_constant_result, is_scripting, is_tracing
 from deformkit._runtime.onnx import is_exporting_onnx, require_opset
 
@@ -25,14 +26,40 @@ def mask_sigmoid(logits: Tensor) -> Tensor:
     return logits.sigmoid()
 
 
+def _bounded(offset: Tensor, bound: float) -> Tensor:
+    """Its slope at 0 is 1. FX quantisation would clip what goes into any tanh but ATen's."""
+    if not is_scripting():  # noqa: SIM102
+        if isinstance(offset, torch.fx.Proxy):
+            return bound * torch.ops.aten.tanh(offset / bound)  # type: ignore[no-any-return]
+    return bound * (offset / bound).tanh()
+
+
+def _checked_bound(layer: str, max_offset: Any) -> float | None:
+    if max_offset is None:
+        return None
+    is_number = isinstance(max_offset, Real) and not isinstance(max_offset, bool)
+    if not (is_number and 0 < max_offset < math.inf):
+        fail(
+            layer,
+            f"max_offset must be a finite number of pixels above 0 but is {max_offset!r}. For no "
+            "bound, pass None.",
+        )
+    return float(max_offset)
+
+
 class _Predictor(nn.Module):
     """Computes (offset, mask). It is no nn.Conv2d, so loops that initialise those skip it."""
 
     def __init__(
-        self, layer: DeformConvBase, channels: int, offset_groups: int, modulated: bool
+        self,
+        layer: DeformConvBase,
+        channels: int,
+        offset_groups: int,
+        modulated: bool,
+        max_offset: float | None,
     ) -> None:
         super().__init__()
-        self.rank, self.modulated = layer._rank, modulated
+        self.rank, self.modulated, self.max_offset = layer._rank, modulated, max_offset
         self.stride, self.padding, self.dilation = (
             list(layer.stride),
             layer.padding,
@@ -43,6 +70,10 @@ class _Predictor(nn.Module):
         outputs = self.offset_channels + (samples if modulated else 0)
         self.weight = nn.Parameter(layer.weight.new_zeros(outputs, channels, *layer.kernel_size))
         self.bias = nn.Parameter(layer.weight.new_zeros(outputs))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles from release 0.1 have no `max_offset`."""
+        super().__setstate__({"max_offset": None, **state})
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
@@ -57,9 +88,12 @@ class _Predictor(nn.Module):
             maps = F.conv2d(guide, self.weight, self.bias, *options)
         else:
             maps = F.conv3d(guide, self.weight, self.bias, *options)
+        offset = maps[:, : self.offset_channels] if self.modulated else maps
+        if self.max_offset is not None:
+            offset = _bounded(offset, self.max_offset)
         if not self.modulated:
-            return maps, None
-        return maps[:, : self.offset_channels], 2 * mask_sigmoid(maps[:, self.offset_channels :])
+            return offset, None
+        return offset, 2 * mask_sigmoid(maps[:, self.offset_channels :])
 
 
 # The exporter falls back to torch.compile's tracer, which would take `is_exporting_onnx` for False.
@@ -108,6 +142,8 @@ torch.fx.wrap("deform_conv3d")
 class _PackedDeformConv(DeformConvBase):
     """Adds the predictor of offsets and mask."""
 
+    __jit_unused_properties__ = ["max_offset"]  # noqa: RUF012
+
     def __init__(
         self,
         in_channels: int,
@@ -122,6 +158,7 @@ class _PackedDeformConv(DeformConvBase):
         offset_groups: int = 1,
         modulated: bool = True,
         guide_channels: int | None = None,
+        max_offset: float | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -142,7 +179,12 @@ class _PackedDeformConv(DeformConvBase):
         self.offset_groups, self.modulated = offset_groups, modulated
         self.guide_channels = in_channels if guide_channels is None else guide_channels
         check_count(layer, "guide_channels", self.guide_channels)
-        self.predictor = _Predictor(self, self.guide_channels, offset_groups, modulated)
+        bound = _checked_bound(layer, max_offset)
+        self.predictor = _Predictor(self, self.guide_channels, offset_groups, modulated, bound)
+
+    @property
+    def max_offset(self) -> float | None:
+        return self.predictor.max_offset
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -157,6 +199,7 @@ class _PackedDeformConv(DeformConvBase):
         offset_groups: int = 1,
         modulated: bool = True,
         guide_channels: int | None = None,
+        max_offset: float | None = None,
     ) -> _Layer:
         """A layer that starts out equal to `conv`, with copies of its parameters.
 
@@ -189,6 +232,7 @@ class _PackedDeformConv(DeformConvBase):
             offset_groups=offset_groups,
             modulated=modulated,
             guide_channels=guide_channels,
+            max_offset=max_offset,
             device="meta",
             dtype=conv.weight.dtype,
         ).to_empty(device=conv.weight.device)
@@ -201,7 +245,10 @@ class _PackedDeformConv(DeformConvBase):
     def extra_repr(self) -> str:
         text = super().extra_repr()
         defaults = {"offset_groups": 1, "modulated": True, "guide_channels": self.in_channels}
-        changed = (name for name, default in defaults.items() if getattr(self, name) != default)
+        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
+        # A user may have put a predictor of their own in the place of ours.
+        if getattr(self, "max_offset", None) is not None:
+            changed.append("max_offset")
         return text + "".join(f", {name}={getattr(self, name)}" for name in changed)
 
 

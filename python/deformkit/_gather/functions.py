@@ -175,6 +175,23 @@ def _from_list(shapes: Any) -> tuple[Tensor | None, list[int]]:
     return None, sizes
 
 
+def level_arguments(spatial_shapes: SpatialShapes) -> tuple[Tensor | None, list[int]]:
+    """The levels as the operator takes them: a tensor, or else a flat list of their sizes."""
+    shapes: Tensor | None = None
+    sizes: list[int] = []
+    if isinstance(spatial_shapes, Tensor):
+        shapes = spatial_shapes
+    elif not is_scripting():
+        shapes, sizes = _from_list(spatial_shapes)
+    elif script_isinstance(spatial_shapes, List[Tuple[int, int]]):
+        for height, width in spatial_shapes:
+            sizes += [height, width]
+    elif script_isinstance(spatial_shapes, List[List[int]]):
+        for level in spatial_shapes:
+            sizes += per_axis("multi_scale_deform_attn", "each of spatial_shapes", level, 2)
+    return shapes, sizes
+
+
 def attention_gradients(
     grad_output: Tensor,
     value: Tensor,
@@ -184,8 +201,7 @@ def attention_gradients(
     edge_gradient: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The backward pass alone, for other projects' autograd functions."""
-    is_tensor = isinstance(spatial_shapes, Tensor)
-    levels = (spatial_shapes, []) if is_tensor else _from_list(spatial_shapes)
+    levels = level_arguments(spatial_shapes)
     tensors = (grad_output, value, sampling_locations, attention_weights)
     backward = torch.ops.deformkit.multi_scale_deform_attn_backward.default
     return backward(*tensors, *levels, edge_gradient, [True] * 3)
@@ -220,18 +236,7 @@ def multi_scale_deform_attn(
         torch.Size([1, 5, 32])
     """
     tensors = (value, sampling_locations, attention_weights)
-    shapes: Tensor | None = None
-    sizes: list[int] = []
-    if isinstance(spatial_shapes, Tensor):
-        shapes = spatial_shapes
-    elif not is_scripting():
-        shapes, sizes = _from_list(spatial_shapes)
-    elif script_isinstance(spatial_shapes, List[Tuple[int, int]]):
-        for height, width in spatial_shapes:
-            sizes += [height, width]
-    elif script_isinstance(spatial_shapes, List[List[int]]):
-        for level in spatial_shapes:
-            sizes += per_axis("multi_scale_deform_attn", "each of spatial_shapes", level, 2)
+    shapes, sizes = level_arguments(spatial_shapes)
     if is_scripting():
         return torch.ops.deformkit.multi_scale_deform_attn(  # type: ignore[no-any-return]
             *tensors, shapes, sizes, edge_gradient

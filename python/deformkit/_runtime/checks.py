@@ -6,6 +6,7 @@ a compiled or exported program. The kernel checks the real sizes when it runs.
 
 import math
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NoReturn
 
 import torch
@@ -33,6 +34,16 @@ def surely(condition: Any) -> bool:
     return condition if isinstance(condition, bool) else statically_known_true(condition)
 
 
+def plain_sizes(sizes: Sequence[int]) -> list[int]:
+    """Under torch.jit.trace sizes are tensors, and comparing those draws a warning."""
+    return [index(size) for size in sizes] if is_tracing() else list(sizes)
+
+
+def sizes_are_comparable() -> bool:
+    """False under the two tracers that would warn of a layer's checks, or record them."""
+    return not (is_tracing() or torch.compiler.is_dynamo_compiling())
+
+
 def too_large(sizes: Sequence[int]) -> bool:
     return math.prod(max(size, 1) for size in sizes if isinstance(size, int)) > SIZE_LIMIT
 
@@ -43,6 +54,22 @@ def dtype_name(tensor: Tensor) -> str:
 
 def shape_text(sizes: Sequence[int]) -> str:
     return f"({', '.join(map(str, sizes))})"
+
+
+def check_count(layer: str, name: str, value: int) -> None:
+    if not hasattr(value, "__index__") or value < 1:
+        fail(layer, f"{name} must be an integer of at least 1 but is {value!r}.")
+
+
+def check_divides(layer: str, name: str, groups: int, channels_name: str, channels: int) -> None:
+    check_count(layer, name, groups)
+    check_count(layer, channels_name, channels)
+    if channels % groups != 0:
+        fail(
+            layer,
+            f"{channels_name} must be divisible by {name}, "
+            f"but {groups} does not divide {channels}.",
+        )
 
 
 def check_length(op: str, name: str, values: Sequence[int], expected: int, meaning: str) -> None:
@@ -109,6 +136,18 @@ def check_rank(op: str, name: str, tensor: Tensor, rank: int, layout: str) -> No
             op,
             f"{name} has shape {shape_text(tensor.shape)}, which is too large: the limit is 2^48 "
             "elements.",
+        )
+
+
+def check_channels_last(
+    layer: str, name: str, tensor: Tensor, axes: Sequence[str], channels: int
+) -> None:
+    """`axes` names those before the channels."""
+    if tensor.dim() != len(axes) + 1 or surely(plain_sizes(tensor.shape[-1:])[0] != channels):
+        fail(
+            layer,
+            f"{name} must be ({', '.join(axes)}, {channels}) but is {shape_text(tensor.shape)}. "
+            "The channels come last.",
         )
 
 

@@ -1,7 +1,7 @@
 """Turns a model's convolutions into deformable ones."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -42,6 +42,43 @@ def _packed(conv: nn.Module) -> nn.Module:
     # The very same parameters, so that tied weights stay tied.
     layer.weight, layer.bias = conv.weight, conv.bias
     return layer
+
+
+def _parameter_count(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+
+
+def _width(conv: Any) -> int:
+    """A predictor's size over its convolution's is inversely proportional to this."""
+    return conv.out_channels // conv.groups
+
+
+def _cheaper_choice(
+    convs: Sequence[tuple[str, Any]], added: Mapping[Any, int], allowance: float
+) -> str:
+    """Advice that keeps the widest layers whose predictors fit in the allowance."""
+    for least in sorted(set(map(_width, added))):
+        kept = {conv for conv in added if _width(conv) >= least}
+        if sum(added[conv] for conv in kept) <= allowance:
+            rule = f"max(conv.kernel_size) > 1 and conv.out_channels // conv.groups >= {least}"
+            if kept != {c for _, c in convs if max(c.kernel_size) > 1 and _width(c) >= least}:
+                rule = f"name in {[name for name, conv in convs if conv in kept]}"
+            return f"This adds at most half: where=lambda name, conv: {rule}"
+    return "Even the widest layers add more than half. Pick fewer with where=lambda name, conv: ..."
+
+
+def _warn_of_growth(
+    model: nn.Module, convs: Sequence[tuple[str, Any]], replacements: Mapping[Any, Any]
+) -> None:
+    added = {conv: _parameter_count(layer.predictor) for conv, layer in replacements.items()}
+    before, growth = _parameter_count(model), sum(added.values())
+    if growth > before / 2:
+        warnings.warn(
+            f"convert takes the model from {before:,} to {before + growth:,} parameters. An offset "
+            "predictor outweighs a convolution that has few outputs to a group, such as a "
+            f"depthwise one. {_cheaper_choice(convs, added, before / 2)}",
+            stacklevel=3,
+        )
 
 
 def convert(model: nn.Module, where: Callable[[str, nn.Module], bool] | None = None) -> nn.Module:
@@ -88,6 +125,7 @@ def convert(model: nn.Module, where: Callable[[str, nn.Module], bool] | None = N
         warnings.warn(f"convert leaves these as they are: {listing}.", stacklevel=2)
 
     replacements = {conv: _packed(conv) for conv in chosen if conv not in obstacles}
+    _warn_of_growth(model, convs, replacements)
     for name, conv in convs:
         if name and conv in replacements:
             model.set_submodule(name, replacements[conv])

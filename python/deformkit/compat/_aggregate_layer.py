@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from deformkit._conv.layers import check_count, check_divides
 from deformkit._gather.functions import deform_aggregate2d
-from deformkit._runtime.checks import fail, shape_text, surely
-from deformkit.compat._legacy_view import plain_sizes
+from deformkit._runtime.checks import check_count, check_divides, fail, plain_sizes, surely
+from deformkit._runtime.geometry import Geometry, extent_text
 from deformkit.compat._precision import call_without_autocast, coordinates_for
 
 
@@ -42,12 +41,6 @@ def aggregate(
 
 def depthwise_conv(channels: int, size: int) -> nn.Conv2d:
     return nn.Conv2d(channels, channels, size, padding=(size - 1) // 2, groups=channels)
-
-
-def reset_projection(layer: nn.Linear) -> None:
-    nn.init.xavier_uniform_(layer.weight)
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
 
 
 class AggregateLayer(nn.Module):
@@ -86,12 +79,20 @@ class AggregateLayer(nn.Module):
         groups = (self.group, self.group_channels)
         return (*geometry, *groups, self.offset_scale, 256, self.remove_center)
 
-    def _check_input(self, input: Tensor, rank: int, axes: str) -> None:
-        if input.dim() != rank or plain_sizes(input.shape[-1:]) != [self.channels]:
+    def _check_prediction_size(self, value: Tensor, features: Tensor) -> None:
+        """The originals predict one set of offsets for each pixel of `features`."""
+        options = ([self.kernel_size] * 2, [self.stride] * 2, [self.pad] * 4, [self.dilation] * 2)
+        geometry = Geometry(plain_sizes(value.shape[1:3]), *options)
+        size, layer = plain_sizes(features.shape[1:3]), type(self).__name__
+        if self.stride > 0 and any(
+            surely(found != needed) for found, needed in zip(size, geometry.output, strict=True)
+        ):
             fail(
-                type(self).__name__,
-                f"input must be ({axes}, {self.channels}) but is {shape_text(input.shape)}. "
-                "The channels come last.",
+                layer,
+                f"the output would be {extent_text(geometry.output)} ({geometry}), but the offsets "
+                f"are predicted at {extent_text(size)}. Like the original, {layer} needs stride=1 "
+                "and a pad that keeps the size. deformkit.DeformAggregate2d takes any stride and "
+                "padding.",
             )
 
     def _gate(self, aggregated: Tensor, value: Tensor, features: Tensor) -> Tensor:

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from deformkit._conv.layers import check_divides
 from deformkit._runtime.arguments import PerAxis, at_least
-from deformkit._runtime.checks import ArgumentError
+from deformkit._runtime.checks import ArgumentError, check_divides
 
 
 class OptionError(ArgumentError, AssertionError):
@@ -82,8 +81,3 @@ class ConvLayer(nn.Module):
         options = ", ".join(f"{name}={getattr(self, name)}" for name in names)
         has_bias = getattr(self, "bias", None) is not None
         return f"{self.in_channels}, {self.out_channels}, {options}, bias={has_bias}"
-
-
-def zero_(layer: nn.Module) -> None:
-    for parameter in layer.parameters():
-        nn.init.zeros_(parameter)

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deformkit._runtime.arguments import PerAxis, per_axis
-from deformkit._runtime.checks import check_rank, check_tensor, fail, surely
+from deformkit._runtime.checks import check_rank, check_tensor, fail, plain_sizes, surely
 from deformkit._runtime.geometry import extent_text
 from deformkit._runtime.internals import assume_constant_result, is_tracing
 
@@ -66,11 +65,6 @@ def _warn_once(op: str, name: str) -> None:
             stacklevel=5,
         )
         _has_warned = True
-
-
-def plain_sizes(sizes: Sequence[int]) -> list[int]:
-    """Under torch.jit.trace sizes are tensors, and comparing those draws a warning."""
-    return [index(size) for size in sizes] if is_tracing() else list(sizes)
 
 
 def fit_oversized(op: str, name: str, tensor: Tensor, size: Sequence[int]) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deformkit._conv.layers import check_count, check_divides
-from deformkit._runtime.checks import fail
+from deformkit._runtime.checks import check_count, check_divides, fail
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.compat._attention_layer import AttentionLayer
 from deformkit.compat._conv_layer import OptionError

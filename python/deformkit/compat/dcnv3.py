@@ -4,14 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deformkit._runtime.checks import fail
-from deformkit.compat._aggregate_layer import (
-    AggregateLayer,
-    aggregate,
-    depthwise_conv,
-    reset_projection,
-)
-from deformkit.compat._conv_layer import zero_
+from deformkit._runtime.checks import check_channels_last, fail
+from deformkit._runtime.initial_values import reset_projection, zero_
+from deformkit.compat._aggregate_layer import AggregateLayer, aggregate, depthwise_conv
 
 __all__ = ["DCNv3", "DCNv3Function"]
 
@@ -109,8 +104,9 @@ class DCNv3(AggregateLayer):
         reset_projection(self.output_proj)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input(input, 4, "batch, height, width")
+        check_channels_last("DCNv3", "input", input, ("batch", "height", "width"), self.channels)
         value, features = self.input_proj(input), self.dw_conv(input.permute(0, 3, 1, 2))
+        self._check_prediction_size(value, features)
         mask = self.mask(features).unflatten(3, (self.group, -1)).softmax(4).flatten(3)
         options: tuple[Any, ...] = self._options()
         aggregated = DCNv3Function.apply(value, self.offset(features), mask, *options)

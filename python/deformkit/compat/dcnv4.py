@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit._conv.layers import check_count, check_divides
-from deformkit._runtime.checks import check_rank, check_tensor, fail
-from deformkit.compat._aggregate_layer import (
-    AggregateLayer,
-    aggregate,
-    depthwise_conv,
-    reset_projection,
+from deformkit._gather.aggregate_layer import split_offset_mask
+from deformkit._runtime.checks import (
+    check_channels_last,
+    check_count,
+    check_divides,
+    check_rank,
+    check_tensor,
+    fail,
+    plain_sizes,
 )
+from deformkit._runtime.initial_values import reset_projection, zero_
+from deformkit.compat._aggregate_layer import AggregateLayer, aggregate, depthwise_conv
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.compat._attention_layer import AttentionLayer
-from deformkit.compat._conv_layer import zero_
-from deformkit.compat._legacy_view import plain_sizes
 
 __all__ = ["DCNv4", "DCNv4Function", "FlashDeformAttn", "FlashDeformAttnFunction"]
 
@@ -42,9 +44,7 @@ def _unpack(op: str, offset_mask: Tensor, group: int, taps: int) -> tuple[Tensor
             f"offset_mask has {channels} channels but {group} groups of {taps} taps need {used}, "
             f"or {padded} with padding. Check the layer that predicts it.",
         )
-    groups = offset_mask[..., :used].reshape(*offset_mask.shape[:3], group, 3 * taps)
-    offset, mask = groups.split([2 * taps, taps], 4)
-    return offset, mask
+    return split_offset_mask(offset_mask[..., :used], group, taps)
 
 
 class DCNv4Function:
@@ -120,7 +120,7 @@ class DCNv4(AggregateLayer):
 
     def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
         """`shape` is the (height, width) of the map, which is square by default."""
-        self._check_input(input, 3, "batch, pixels")
+        check_channels_last("DCNv4", "input", input, ("batch", "pixels"), self.channels)
         if shape is None:
             side = math.isqrt(index(input.shape[1]))
             shape = (side, side)
@@ -135,6 +135,7 @@ class DCNv4(AggregateLayer):
         value = image if self.without_pointwise else self.value_proj(image)
         if self.dw_kernel_size is not None:
             features = self.offset_mask_dw(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        self._check_prediction_size(value, features)
         options: tuple[Any, ...] = self._options()
         aggregated = DCNv4Function.apply(value, self.offset_mask(features), *options)
         output = self._gate(aggregated, value, aggregated).flatten(1, 2)

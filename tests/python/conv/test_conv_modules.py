@@ -7,9 +7,10 @@ from torch import nn
 from torchvision.models.feature_extraction import get_graph_node_names
 
 import deformkit
-from conv_cases import RANKS, small_call
+from conv_cases import RANKS, layer_input, packed_layer, small_call
+from conv_reference import reference_conv
 from deformkit import DeformConv2d, PackedDeformConv2d
-from support import assert_near
+from support import assert_near, jit
 
 
 def classes(rank):
@@ -116,6 +117,49 @@ def test_torch_fx_keeps_the_operator_as_one_node():
     assert sum("deform_conv2d" in name for name in get_graph_node_names(model)[0]) == 1
 
 
+@pytest.mark.parametrize("rank", RANKS)
+@pytest.mark.parametrize("modulated", [True, False])
+def test_max_offset_bounds_each_coordinate_smoothly(rank, modulated):
+    free = packed_layer(rank, stride=1, padding=1, dilation=1, modulated=modulated).double()
+    layer = packed_layer(rank, stride=1, padding=1, dilation=1, modulated=modulated, max_offset=0.5)
+    layer.double().load_state_dict(free.state_dict())
+    input = layer_input(rank).double()
+    offset, mask = free.predictor(input)
+    assert offset.abs().max() > 0.5 >= layer.predictor(input)[0].abs().max()
+
+    output = layer(input)
+    output.sum().backward()
+    squashed = torch.tanh(2 * offset)
+    tensors = {"input": input, "offset": squashed / 2, "mask": mask}
+    tensors |= {"weight": layer.weight, "bias": layer.bias}
+    expected = reference_conv(tensors, torch.ones_like(output), *[[1] * rank] * 3)
+    assert_near(output, expected["output"])
+    slope = (expected["offset"] * (1 - squashed**2)).transpose(0, 1).flatten(1).sum(1)
+    assert_near(layer.predictor.bias.grad[: len(slope)], slope)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_bounded_layer_starts_as_its_convolution_and_survives_a_runaway_predictor(dtype):
+    conv, input = nn.Conv2d(4, 6, 3), torch.randn(1, 4, 5, 5)
+    layer = PackedDeformConv2d.from_conv(conv, max_offset=2)
+    torch.testing.assert_close(layer(input), conv(input))
+    assert layer.max_offset == 2 and "max_offset=2.0" in repr(layer)
+    nn.init.constant_(layer.predictor.bias, -1e30)
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        assert (layer.predictor(input)[0] == -2).all()
+
+
+def test_a_bounded_layer_compiles_exports_scripts_and_traces_by_fx():
+    layer, input = packed_layer(2, max_offset=0.5), layer_input(2)
+    for program in (
+        torch.compile(layer, fullgraph=True, backend="eager"),
+        torch.export.export(layer, (input,)).module(),
+        jit.script(layer),
+        torch.fx.symbolic_trace(nn.Sequential(layer)),
+    ):
+        torch.testing.assert_close(program(input), layer(input))
+
+
 def guided(*shapes):
     return PackedDeformConv2d(4, 6, 3, guide_channels=2)(*map(torch.zeros, shapes))
 
@@ -133,6 +177,10 @@ def guided(*shapes):
         (lambda: DeformConv2d(4, 6, 3, 2, "same"), "padding='same' needs stride 1"),
         (lambda: PackedDeformConv2d(4, 6, 3, offset_groups=3), "divisible by offset_groups"),
         (lambda: PackedDeformConv2d(4, 6, 3, guide_channels=0), "guide_channels must be"),
+        *(
+            (lambda bad=bad: PackedDeformConv2d(4, 6, 3, max_offset=bad), "max_offset must be")
+            for bad in (0, -1, float("inf"), float("nan"), True, "2", (1, 2))
+        ),
         (lambda: PackedDeformConv2d.from_conv(nn.Conv1d(4, 6, 3)), "nn.Conv2d but is a Conv1d"),
         (lambda: PackedDeformConv2d.from_conv(nn.LazyConv2d(6, 3)), "conv is lazy"),
         (

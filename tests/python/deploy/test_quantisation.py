@@ -49,6 +49,11 @@ def test_fx_quantises_the_neighbours_and_the_predictor(rank, modulated):
     check(model, quantised_by_fx(model, input), input, 3)
 
 
+def test_fx_does_not_clip_bounded_offsets():
+    model, input = around(packed_layer(2, max_offset=0.5)), layer_input(2)
+    check(model, quantised_by_fx(model, input), input, 3)
+
+
 @pytest.mark.parametrize("padding", [1, "same"])
 def test_the_predictor_can_stay_in_floating_point(padding):
     model, input = around(packed_layer(2, stride=1, padding=padding)), layer_input(2)

@@ -2,7 +2,8 @@
 
 A release that stores something new adds a folder, written by that release on the oldest PyTorch,
 as every later one reads its files. A folder never changes afterwards. format_1 is from commit
-d4b9e08 on PyTorch 2.10, and format_2 adds FlashDeformAttn.
+d4b9e08 on PyTorch 2.10, format_2 adds FlashDeformAttn, and format_3 adds the layers of
+aggregation and attention, and `max_offset`.
 """
 
 import io
@@ -21,6 +22,8 @@ CONV = (2, 2, 2, 1, 0)
 LEVELS = torch.tensor([[2, 3]])
 # Each class has the arguments of its constructor, and those of a call. A tuple is a tensor's shape.
 LAYERS = {
+    deformkit.DeformAggregate2d: ((4, 2, 2, 1, 1, 2), [(1, 2, 3, 4)]),
+    deformkit.MultiScaleDeformAttn: ((4, 2, 1, 2), [(1, 3, 4), (1, 6, 4), (1, 3, 1, 2), LEVELS]),
     deformkit.DeformConv1d: (CONV, [(1, 2, 4), (1, 2, 3), (1, 2, 3)]),
     deformkit.DeformConv2d: (CONV, [IMAGE, OFFSET, MASK]),
     deformkit.DeformConv3d: (CONV, [(1, 2, 2, 2, 3), (1, 24, 1, 1, 2), (1, 8, 1, 1, 2)]),
@@ -59,7 +62,7 @@ class EveryOperator(nn.Module):
     def __init__(self):
         super().__init__()
         self.line = deformkit.PackedDeformConv1d(2, 2, 1)
-        self.image = deformkit.PackedDeformConv2d(2, 2, 2)
+        self.image = deformkit.PackedDeformConv2d(2, 2, 2, max_offset=1)
         self.volume = deformkit.PackedDeformConv3d(2, 2, 1)
 
     def forward(self, image, offset, mask, locations, weights):
@@ -120,6 +123,9 @@ def save_all(folder):
         if member in LAYERS
     }
     calls = {path: call_of(model, LAYERS[type(model)][1]) for path, model in models.items()}
+    bounded = randomised(deformkit.PackedDeformConv2d(*CONV, max_offset=0.5))
+    calls["bounded"] = call_of(bounded, [IMAGE])
+    torch.save(bounded, folder / "bounded.pt")
     torch.save(calls | save_programs(folder), folder / "calls.pt")
     torch.save({path: model.state_dict() for path, model in models.items()}, folder / "states.pt")
     torch.save(models, folder / "models.pt")

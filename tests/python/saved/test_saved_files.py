@@ -53,6 +53,14 @@ def test_whole_models_load(folder):
         assert_repeats(folder, path, pickle.loads(pickle.dumps(model)))
 
 
+def test_a_layer_keeps_its_bound_and_one_from_before_max_offset_has_none():
+    assert_repeats(FOLDERS[2], "bounded", unpickle(FOLDERS[2] / "bounded.pt"))
+    name = "deformkit.PackedDeformConv2d"
+    old = unpickle(FOLDERS[0] / "models.pt")[name]
+    assert old.max_offset is None
+    assert_repeats(FOLDERS[0], name, jit.script(old))
+
+
 @for_each_format
 def test_programs_load(folder):
     assert_repeats(folder, "exported", torch.export.load(folder / "exported.pt2").module())

@@ -1,12 +1,16 @@
 import copy
+import warnings
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 from torch.testing import assert_close
 
 import deformkit
 from deformkit import PackedDeformConv2d, convert
+
+pytestmark = pytest.mark.filterwarnings("ignore:convert takes the model")
 
 
 def converted_names(model):
@@ -95,3 +99,37 @@ def test_bad_arguments():
         convert(network().state_dict())
     with pytest.raises(ValueError, match="where must be a function"):
         convert(network(), where="layer4")
+
+
+def convnext():
+    with torch.device("meta"):
+        return torchvision.models.convnext_tiny()
+
+
+def with_an_obstacle():
+    return nn.Sequential(nn.Conv2d(64, 64, 3), Doubled(64, 64, 3), nn.Conv2d(64, 64, 7, groups=64))
+
+
+@pytest.mark.filterwarnings("ignore:convert leaves")
+@pytest.mark.parametrize(
+    ("make", "growth", "kept"),
+    [(convnext, r"28,589,128 to 76,3\d\d,\d+", 4), (with_an_obstacle, "77,056 to 553,774", 1)],
+)
+def test_growth_by_more_than_half_is_announced_with_a_choice_that_avoids_it(make, growth, kept):
+    with pytest.warns(UserWarning, match=f"from {growth} parameters") as caught:
+        convert(make())
+    assert caught[-1].filename == __file__
+    where = eval(str(caught[-1].message).partition("where=")[2])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(converted_names(convert(make(), where))) == kept
+
+
+def test_half_is_the_limit_and_a_warning_made_an_error_changes_nothing():
+    warnings.simplefilter("error")
+    # The predictor of a 3x3 kernel has 27 outputs.
+    assert converted_names(convert(nn.Sequential(nn.Conv2d(2, 54, 3)))) == ["0"]
+    model = nn.Sequential(nn.Conv2d(2, 53, 3))
+    with pytest.raises(UserWarning, match="Even the widest layers add more than half"):
+        convert(model)
+    assert converted_names(model) == []

@@ -1,0 +1,136 @@
+"""Deformable aggregation as a layer."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from deformkit._gather.functions import deform_aggregate2d
+from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
+from deformkit._runtime.checks import (
+    check_channels_last,
+    check_divides,
+    check_tensor,
+    sizes_are_comparable,
+)
+from deformkit._runtime.geometry import Geometry, check_geometry
+from deformkit._runtime.initial_values import reset_projection, zero_
+from deformkit._runtime.internals import is_scripting
+
+
+def split_offset_mask(packed: Tensor, groups: int, taps: int) -> tuple[Tensor, Tensor]:
+    """Views of DCNv4's prediction, in which each group's mask follows its offsets."""
+    batch, height, width, _ = packed.shape
+    offset, mask = packed.reshape(batch, height, width, groups, 3 * taps).split([2 * taps, taps], 4)
+    return offset, mask
+
+
+class DeformAggregate2d(nn.Module):
+    """The DCNv4 layer: `deform_aggregate2d` between two linear projections.
+
+    A third one predicts each output pixel's offsets and mask, from the input pixel at the centre of
+    its kernel. The mask has no softmax. A fresh layer has no offsets and averages its taps.
+
+    Args:
+        channels: of the input and the output.
+        kernel_size: an integer, or (height, width).
+        stride: an integer, or one per axis.
+        padding: an integer, one per axis, "same" or "valid".
+        dilation: an integer, or one per axis.
+        groups: how many equal parts of the channels have their own offsets and mask.
+
+    Raises:
+        ArgumentError: if a size is out of range, or `groups` does not divide `channels`.
+
+    Examples:
+        >>> layer = DeformAggregate2d(32, 3, stride=2, padding=1, groups=2)
+        >>> layer(torch.randn(1, 8, 12, 32)).shape
+        torch.Size([1, 4, 6, 32])
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        layer = type(self).__name__
+        check_divides(layer, "groups", groups, "channels", channels)
+        self.channels, self.groups = channels, groups
+        kernel = at_least(layer, "kernel_size", kernel_size, 2, 1)
+        strides = at_least(layer, "stride", stride, 2, 1)
+        dilations = at_least(layer, "dilation", dilation, 2, 1)
+        self.kernel_size: Any = tuple(kernel)
+        self.stride: Any = tuple(strides)
+        self.dilation: Any = tuple(dilations)
+        # All begins, then all ends.
+        if isinstance(padding, str):
+            self._borders = named_padding(layer, padding, kernel, strides, dilations)
+        else:
+            self._borders = at_least(layer, "padding", padding, 2, 0) * 2
+        self.padding: Any = padding if isinstance(padding, str) else tuple(self._borders[:2])
+
+        self.value_proj = nn.Linear(channels, channels)
+        self.offset_mask = nn.Linear(channels, 3 * groups * math.prod(kernel))
+        self.output_proj = nn.Linear(channels, channels)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the two projections, and makes the aggregation an average."""
+        reset_projection(self.value_proj)
+        reset_projection(self.output_proj)
+        zero_(self.offset_mask)
+        taps = math.prod(self.kernel_size)
+        with torch.no_grad():
+            self.offset_mask.bias.view(self.groups, 3, taps)[:, 2] = 1 / taps
+
+    def _centres(self, input: Tensor) -> Tensor:
+        """For each output pixel, the input at its kernel's centre, which may be padding."""
+        top, left, bottom, right = self._borders
+        rows = self.dilation[0] * (self.kernel_size[0] - 1)
+        columns = self.dilation[1] * (self.kernel_size[1] - 1)
+        # What the kernel covers beside its centre comes off the padding, and a negative pad crops.
+        across = [left - columns // 2, right - (columns + 1) // 2]
+        down = [top - rows // 2, bottom - (rows + 1) // 2]
+        if across != [0, 0] or down != [0, 0]:
+            input = F.pad(input, [0, 0] + across + down)  # noqa: RUF005
+        return input[:, :: self.stride[0], :: self.stride[1]]
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Aggregates a batch of channels-last maps.
+
+        Args:
+            input: (batch, height, width, channels).
+
+        Returns:
+            (batch, out_height, out_width, channels), with the size that `nn.Conv2d` gives.
+
+        Raises:
+            ArgumentError: if the channels do not come last, or the map is smaller than the kernel.
+        """
+        if not is_scripting():  # noqa: SIM102
+            if sizes_are_comparable():
+                self._check(input)
+        taps = self.kernel_size[0] * self.kernel_size[1]
+        offset, mask = split_offset_mask(self.offset_mask(self._centres(input)), self.groups, taps)
+        options = (self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
+        aggregated = deform_aggregate2d(self.value_proj(input), offset, mask, *options)
+        output: Tensor = self.output_proj(aggregated)
+        return output
+
+    def _check(self, input: Tensor) -> None:
+        layer = type(self).__name__
+        check_tensor(layer, "input", input, "input", input)
+        check_channels_last(layer, "input", input, ("batch", "height", "width"), self.channels)
+        options = (self.kernel_size, self.stride, self._borders, self.dilation)
+        check_geometry(layer, Geometry(input.shape[1:3], *options))
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups")
+        return f"{self.channels}, " + ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
