@@ -197,13 +197,20 @@ test-arm: build/arm-gtest/installed ## Run them on an emulated 64-bit Arm CPU, w
 	$(call configure,arm)
 	export DEFORMKIT_CPU_ISA=neon && $(call test_cpu_library,arm)
 
-# $(call test_on_x86,QEMU_CPU,SET,FLAGS) checks that the CPU gets that set's kernels, and tests them.
-test_on_x86 = qemu-x86_64 -cpu $(1),check=off $(BUILD)/tests/cpp/deformkit_example \
-  | grep 'with the $(2) kernels' && for tests in $(BUILD)/tests/cpp/deformkit_*_tests; do \
+# $(call picks_on_x86,QEMU_CPU,SET) checks that the CPU gets that set's kernels.
+picks_on_x86 = qemu-x86_64 -cpu $(1),check=off $(BUILD)/tests/cpp/deformkit_example \
+  | grep 'with the $(2) kernels'
+# $(call test_on_x86,QEMU_CPU,SET,FLAGS) tests them too.
+test_on_x86 = $(picks_on_x86) && for tests in $(BUILD)/tests/cpp/deformkit_*_tests; do \
   qemu-x86_64 -cpu $(1),check=off $$tests --gtest_brief=1 $(3) || exit; done
+HYGON := Dhyana
+ZHAOXIN := 'Haswell,vendor=CentaurHauls,family=7' 'Haswell,vendor=  Shanghai  ,family=7'
+PART_OF_AVX2 := Haswell,-fma Haswell,-f16c Haswell,-xsave
 
 .PHONY: test-old-cpus
 test-old-cpus: install-for-tests ## Run them on emulated x86 CPUs without AVX-512, and without AVX
+	for cpu in $(HYGON) $(ZHAOXIN); do $(call picks_on_x86,"$$cpu",avx2) || exit; done
+	for cpu in $(PART_OF_AVX2); do $(call picks_on_x86,"$$cpu",portable) || exit; done
 	$(call test_on_x86,Haswell,avx2,--gtest_filter='-*/portable')
 	$(call test_on_x86,qemu64,portable)
 

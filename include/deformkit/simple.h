@@ -2,7 +2,7 @@
 // Nothing outlives a call. To reuse memory or a thread pool, see the overloads in cpu.h.
 //
 // `threads` is the most that a call uses, the caller's included. 0 stands for the number of cores
-// that this process may run on.
+// that this process may run on, or its container's CPU quota if that is less.
 #pragma once
 
 #include "deformkit/cpu.h"

@@ -9,9 +9,12 @@ target_sources(deformkit PRIVATE
   conv/staged_layout.cpp
   gather/driver.cpp
   gather/plan.cpp
+  runtime/caches.cpp
+  runtime/cores.cpp
   runtime/machine.cpp
   runtime/scheduler.cpp
   runtime/thread_team.cpp
+  runtime/x86_features.cpp
   simple.cpp)
 
 set(kernel_sources conv/kernels/tasks.cpp gather/kernels/tasks.cpp)

@@ -6,6 +6,7 @@
 #include "core/call.h"
 #include "cpu/conv/driver.h"
 #include "cpu/gather/driver.h"
+#include "cpu/runtime/cores.h"
 #include "cpu/runtime/thread_team.h"
 
 namespace deformkit::cpu {

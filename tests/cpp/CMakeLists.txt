@@ -13,6 +13,7 @@ add_executable(deformkit_cpu_tests
   gather/api_test.cpp
   gather/kernels_test.cpp
   gather/plan_test.cpp
+  runtime/system_test.cpp
   runtime/thread_team_test.cpp)
 deformkit_target_defaults(deformkit_cpu_tests)
 target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main

@@ -2,18 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 #include <string>
 
-#if __has_include(<unistd.h>)
-#include <unistd.h>
-#endif
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "core/checks.h"
+#include "cpu/runtime/caches.h"
 #include "cpu/runtime/dispatch.h"
+#include "cpu/runtime/x86_features.h"
 
 namespace deformkit::cpu {
 namespace {
@@ -35,45 +29,12 @@ std::string available_names() {
   return names;
 }
 
-bool detect_bf16_dot() {
-#ifdef __x86_64__
-  unsigned eax = 0;
-  unsigned unused = 0;
-  constexpr unsigned kAvx512Bf16 = 1U << 5;
-  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & kAvx512Bf16) != 0;
-#else
-  return false;
-#endif
-}
-
-// The size of the data cache at `level`, or 0.
-int64_t detect_cache(int level) {
-  for (int index = 0; index < 4; ++index) {
-    const std::string folder = concat("/sys/devices/system/cpu/cpu0/cache/index", index, "/");
-    int found_level = 0;
-    std::string type;
-    int64_t kib = 0;
-    std::ifstream(folder + "level") >> found_level;
-    std::ifstream(folder + "type") >> type;
-    std::ifstream(folder + "size") >> kib;
-    if (found_level == level && type != "Instruction" && kib > 0) return kib * kKiB;
-  }
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  return larger(sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE), 0);
-#else
-  return 0;
-#endif
-}
-
 Machine detect_machine() {
-  Machine machine{.bf16_dot = kSimulatesAvx512 || detect_bf16_dot()};
-  // Hypervisors report nonsense at times, and a large L2 is shared by several cores.
-  if (const int64_t l1 = detect_cache(1); l1 > 0) {
-    machine.l1_bytes = std::clamp(l1, 16 * kKiB, 128 * kKiB);
-  }
-  if (const int64_t l2 = detect_cache(2); l2 > 0) {
-    machine.l2_bytes = std::clamp(l2, 256 * kKiB, 2 * kMiB);
-  }
+  Machine machine{.bf16_dot = kSimulatesAvx512 || x86_features().bf16_dot};
+  // Hypervisors report nonsense at times.
+  const auto [l1, l2] = system_caches();
+  if (l1 > 0) machine.l1_bytes = std::clamp(l1, 16 * kKiB, 128 * kKiB);
+  if (l2 > 0) machine.l2_bytes = std::clamp(l2, 256 * kKiB, 2 * kMiB);
   return machine;
 }
 
@@ -95,12 +56,8 @@ const char* isa_name(Isa isa) {
 
 bool isa_available(Isa isa) {
 #if defined(DEFORMKIT_X86_KERNELS)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (isa == Isa::kAvx2 || (isa == Isa::kAvx512 && kSimulatesAvx512)) return avx2;
-  if (isa == Isa::kAvx512) {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-  }
+  if (isa == Isa::kAvx2 || (isa == Isa::kAvx512 && kSimulatesAvx512)) return x86_features().avx2;
+  if (isa == Isa::kAvx512) return x86_features().avx512;
 #elif defined(DEFORMKIT_NEON_KERNELS)
   if (isa == Isa::kNeon) return true;
 #endif

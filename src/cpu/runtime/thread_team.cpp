@@ -1,22 +1,9 @@
 #include "cpu/runtime/thread_team.h"
 
-#include <algorithm>
 #include <system_error>
 #include <utility>
 
-#ifdef __linux__
-#include <sched.h>
-#endif
-
 namespace deformkit::cpu {
-
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
-}
 
 ThreadTeam::~ThreadTeam() {
   {

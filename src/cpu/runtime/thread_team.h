@@ -9,9 +9,6 @@
 
 namespace deformkit::cpu {
 
-// The cores that this process may run on; at least 1.
-int usable_cores();
-
 // Starts threads when a phase first needs them, and keeps them for the later phases: a backward
 // pass has hundreds.
 class ThreadTeam {
