@@ -39,17 +39,20 @@ DEFORMKIT_INLINE Index round_down(Real value) {
 #endif
 }
 
+// A sample in cell -1 is inside if its fraction exceeds this. So one at exactly -1, whose fraction
+// is 0, is inside only with `edge_gradient`.
+DEFORMKIT_INLINE constexpr float edge_fraction(bool edge_gradient) {
+  return edge_gradient ? -1.0F : 0.0F;
+}
+
 // Locates `base + offset` in an image of `size`. The two are never added in floating point, so the
 // fraction is as exact at x = 10^9 as at x = 0. `Index` must hold |base| and size with two bits to
-// spare.
+// spare. `edge` is from edge_fraction().
 template <int Rank, class Real, class Index>
 DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
                                                   const Real (&offset)[Rank],
-                                                  const Index (&size)[Rank], bool edge_gradient) {
+                                                  const Index (&size)[Rank], float edge) {
   constexpr Real kFar = static_cast<Real>(Index{1} << (8 * sizeof(Index) - 2));
-  // A sample in cell -1 is inside if its fraction exceeds this. So one at exactly -1, whose
-  // fraction is 0, is inside only with `edge_gradient`.
-  const Real edge = edge_gradient ? Real(-1) : Real(0);
   Sample<Rank, Real, Index> sample;
   Real presence = 1;
   DEFORMKIT_UNROLL

@@ -25,7 +25,7 @@ struct ConvSampler {
   Index input_pixels;
   Index taps;
   int rank;
-  bool edge_gradient;
+  float edge;
   Strided offset;
   Strided mask;
 
@@ -35,7 +35,7 @@ struct ConvSampler {
         input_pixels(static_cast<Index>(pass.shape().input_pixels())),
         taps(static_cast<Index>(pass.shape().taps())),
         rank(pass.shape().rank),
-        edge_gradient(pass.shape().edge_gradient),
+        edge(edge_fraction(pass.shape().edge_gradient)),
         offset(pass.own(pass.call.inputs().offset)),
         mask(pass.own(pass.call.inputs().mask)) {
     for (int axis = 0; axis < rank; ++axis) axes[kRank - rank + axis] = pass.shape().axes[axis];
@@ -71,7 +71,7 @@ struct ConvSampler {
       base[axis] = static_cast<Index>(axes[axis].base(pixel.position.at[axis], tap_at.at[axis]));
       shift[axis] = offset.type.convert(raw[axis]);
     }
-    return {locate<kRank>(base, shift, size, edge_gradient), mask.type.convert(raw_mask)};
+    return {locate<kRank>(base, shift, size, edge), mask.type.convert(raw_mask)};
   }
 
   // Its indices count the pass's input pixels.

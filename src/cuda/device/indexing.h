@@ -119,18 +119,23 @@ struct ElementType {
   DType dtype = DType::kFloat32;
   int bytes = 4;
   int shift = 0;  // Of a bfloat16's bits, to make it a float.
+  // A test of a kernel's parameter against zero is one instruction; against a dtype it is two.
+  int spare_bytes = 0;  // Of a 32-bit register that holds an element.
 
   ElementType() = default;
   explicit ElementType(DType type)
-      : dtype(type), bytes(element_size(type)), shift(type == DType::kBFloat16 ? 16 : 0) {}
+      : dtype(type),
+        bytes(element_size(type)),
+        shift(type == DType::kBFloat16 ? 16 : 0),
+        spare_bytes(4 - bytes) {}
 
   template <class Real>
   DEFORMKIT_DEVICE RawElement<Real> load_raw(const void* from) const {
     if constexpr (std::is_same_v<Real, double>) {
       return load_constant(static_cast<const double*>(from));
     } else {
-      return dtype == DType::kFloat32 ? load_constant(static_cast<const std::uint32_t*>(from))
-                                      : load_constant(static_cast<const std::uint16_t*>(from));
+      return spare_bytes == 0 ? load_constant(static_cast<const std::uint32_t*>(from))
+                              : load_constant(static_cast<const std::uint16_t*>(from));
     }
   }
 

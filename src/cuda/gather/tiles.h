@@ -84,7 +84,7 @@ struct GatherTiles {
   BasicDivisor<Index> columns;
   Index stride[2];
   Index points;
-  bool edge_gradient;
+  float edge;
   // The table holds this many points of each record, and is filled again for the next ones.
   int table_points;
   // `item * slot_scale >> kSlotShift` is `item / table_points`. It is exact while `item *
@@ -114,7 +114,7 @@ struct GatherTiles {
         stride{static_cast<Index>(call.shape().axes[0].stride),
                static_cast<Index>(call.shape().axes[1].stride)},
         points(static_cast<Index>(call.shape().points())),
-        edge_gradient(call.shape().edge_gradient),
+        edge(edge_fraction(call.shape().edge_gradient)),
         record_bytes_(record_bytes + static_cast<int>(sizeof(Place))),
         entry_bytes_(entry_bytes + static_cast<int>(sizeof(Footprint<Form, Real>))) {
     const int64_t fitting = (kDefaultSharedBytes / records - record_bytes_) / entry_bytes_;
@@ -199,7 +199,7 @@ struct GatherTiles {
     const Index base[] = {place.origin[0] + anchor.base[0], place.origin[1] + anchor.base[1]};
     const Real offset[] = {anchor.scale[0] * type.convert(raw[0]) + anchor.bias[0],
                            anchor.scale[1] * type.convert(raw[1]) + anchor.bias[1]};
-    return {locate<2>(base, offset, anchor.size, edge_gradient), weights.type.convert(raw[2])};
+    return {locate<2>(base, offset, anchor.size, edge), weights.type.convert(raw[2])};
   }
 
   int record_bytes_;

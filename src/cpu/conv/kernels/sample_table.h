@@ -170,7 +170,7 @@ class SampleTable {
       size[axis] = static_cast<Index>(plan_.shape.axes[axis].input);
       pitch[axis] = axis == Rank - 1 ? 1 : static_cast<Unsigned>(plan_.staged.pitch[axis]);
     }
-    const bool edge_gradient = plan_.shape.edge_gradient;
+    const float edge = edge_fraction(plan_.shape.edge_gradient);
     const Index* origins = region<Index>(scratch_, plan_.worker_regions.origins);
     const int64_t padded = (tap.pixels + kPixelGranule - 1) & -kPixelGranule;
     DEFORMKIT_VECTORISE
@@ -182,7 +182,7 @@ class SampleTable {
         base[axis] = origins[axis * tap.stride + pixel] + shift[axis];
         offset[axis] = tap.fraction[axis * tap.stride + pixel];
       }
-      const auto sample = locate<Rank>(base, offset, size, edge_gradient);
+      const auto sample = locate<Rank>(base, offset, size, edge);
       auto position = static_cast<Unsigned>(origins[Rank * tap.stride + pixel]);
       DEFORMKIT_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {

@@ -139,7 +139,7 @@ DEFORMKIT_NOINLINE void locate_samples(const GatherJob& job, const GatherTile<Re
   const AnchorRows<Real, Index> anchors(job);
   const auto* origins = reinterpret_cast<const Index*>(tile.origins);
   auto* cells = reinterpret_cast<Index*>(tile.cells);
-  const bool edge_gradient = job.plan.shape.edge_gradient;
+  const float edge = edge_fraction(job.plan.shape.edge_gradient);
   const int64_t stride = tile.stride;
   const int64_t count = tile.padded_samples();
   DEFORMKIT_VECTORISE
@@ -163,7 +163,7 @@ DEFORMKIT_NOINLINE void locate_samples(const GatherJob& job, const GatherTile<Re
       size[axis] = anchors.size[at];
       offset[axis] = tile.fractions[at];
     }
-    const auto sample = locate<2>(base, offset, size, edge_gradient);
+    const auto sample = locate<2>(base, offset, size, edge);
     DEFORMKIT_UNROLL
     for (int axis = 0; axis < 2; ++axis) {
       cells[axis * stride + i] = sample.cell[axis];
