@@ -11,7 +11,16 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from sass import Code, Kernel, count, innermost_loops, read_kernels, vector_loads_in_flight
+from sass import (
+    Code,
+    Kernel,
+    count,
+    innermost_loops,
+    main_part,
+    read_kernels,
+    subroutine_calls,
+    vector_loads_in_flight,
+)
 
 ARCHITECTURES = (80, 90)
 
@@ -70,14 +79,12 @@ def fused_step(code: Code) -> float:
 
 def slow_instructions(code: Code) -> float:
     """In the whole kernel, since the reciprocal that starts a division is moved out of its loop."""
-    names = [("LD",), ("ST",), ("MUFU", "RCP"), ("CALL",), ("LDL",), ("STL",)]
-    return sum(count(code, *name) for name in names)
+    names = [("LD",), ("ST",), ("MUFU", "RCP"), ("LDL",), ("STL",)]
+    return sum(count(code, *name) for name in names) + subroutine_calls(code)
 
 
 def shuffles(code: Code) -> float:
-    # Behind the last EXIT, the compiler repeats each shuffle for warps that have diverged.
-    last_exit = max(own.address for own in code if own.is_a("EXIT"))
-    return count([own for own in code if own.address < last_exit], "SHFL")
+    return count(main_part(code), "SHFL")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,9 @@ class Instruction:
         return own_name == name and all(modifier in own_modifiers for modifier in modifiers)
 
     def branch_target(self) -> int | None:
-        return int(self.operands.split()[-1], 16) if self.is_a("BRA") else None
+        # On sm_80, a long loop is left by a CALL that never returns.
+        jumps = self.is_a("BRA") or self.is_a("CALL", "REL")
+        return int(self.operands.split()[-1], 16) if jumps else None
 
     def falls_through(self) -> bool:
         leaves = self.is_a("BRA") or self.is_a("EXIT") or self.is_a("RET")
@@ -58,6 +60,18 @@ def read_kernels(listing: str) -> Iterator[Kernel]:
 
 def count(code: Code, name: str, *modifiers: str) -> int:
     return sum(instruction.is_a(name, *modifiers) for instruction in code)
+
+
+def main_part(code: Code) -> Code:
+    """Behind the last EXIT lie subroutines, and a copy of each shuffle for diverged warps."""
+    last_exit = max(own.address for own in code if own.is_a("EXIT"))
+    return [own for own in code if own.address <= last_exit]
+
+
+def subroutine_calls(code: Code) -> int:
+    main = main_part(code)
+    calls = (own.branch_target() for own in main if own.is_a("CALL"))
+    return sum(target is None or target > main[-1].address for target in calls)
 
 
 def innermost_loops(code: Code) -> list[Code]:

@@ -71,6 +71,8 @@ def sampler_code(*extra, batches=1, names=KERNELS):
             "divisions and spills",
             "3 FAILS",
         ),
+        (sampler_code("@P3 CALL.REL.NOINC 0x1f0"), "divisions and spills", "0"),
+        (sampler_code("CALL.REL.NOINC 0x400"), "divisions and spills", "1 FAILS"),
         (
             sampler_code(names=KERNELS[1:]),
             "divisions and spills",
@@ -78,7 +80,7 @@ def sampler_code(*extra, batches=1, names=KERNELS):
         ),
         (sampler_code(), "locate a sample, convolution", "a kernel has no loop with STS.128 FAILS"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_the_machine_code_check_counts_a_loop(monkeypatch, code, row, cell):
     monkeypatch.syspath_prepend(TOOLS)
