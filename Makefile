@@ -75,6 +75,10 @@ demo: $(call packages,demo) install ## Learn to align two views of a photograph;
 bench: $(call packages,bench) install ## Time the operators beside dense convolution and the peers
 	$(BIN)/python -m deformkit bench $(ARGS)
 
+.PHONY: docs
+docs: $(call packages,docs) ## Build the manual as a site in build/site; fails on a broken link
+	$(BIN)/zensical build --clean --strict
+
 .PHONY: test
 test: test-cpp test-python ## Run the C++ and the Python tests
 

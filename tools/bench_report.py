@@ -1,11 +1,15 @@
-"""Turns the JSON of `python -m deformkit bench` into Markdown tables, and into a chart.
+"""Turns the JSON of `python -m deformkit bench` into the performance page's tables and chart.
 
 python -m deformkit bench --targets --json bench.json
-python tools/bench_report.py bench.json --chart docs/images/speed.png
+python tools/bench_report.py bench.json --chart docs/images/speed.png \\
+    --page docs/reference/performance.md
 """
 
 import argparse
 import json
+import re
+import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from matplotlib import pyplot, ticker
@@ -14,7 +18,8 @@ from matplotlib.axes import Axes
 from deformkit._cli.bench import report
 from deformkit._cli.bench.case import OURS, PASSES, Settings
 from deformkit._cli.bench.conv import DENSE
-from deformkit._cli.bench.results import CaseResult, Measurement, Verdict
+from deformkit._cli.bench.gather import GRID_SAMPLE
+from deformkit._cli.bench.results import MIB, CaseResult, Measurement
 from deformkit._tools.table import Table
 
 CLASSES = {
@@ -31,12 +36,93 @@ STYLES = {
     "onnxruntime": ("ONNX Runtime", "#e69f00", "D"),
     OURS: (OURS, "#0072b2", "o"),
 }
+CLASS_ROWS = {
+    "one": "One offset group",
+    "many": "Many offset groups",
+    "grouped": "Grouped and depthwise",
+    "tiny": "A tiny call",
+    "unusual": "Unusual sizes",
+    "1d-3d": "1D and 3D",
+    "aggregation": "Aggregation",
+    "attention": "Attention",
+}
+RIVALS = {
+    "torchvision": "torchvision",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    GRID_SAMPLE: "`grid_sample`",
+}
+WORST_CASES = 4
+# A usual layer, one with large weights, and one with large images at two batch sizes.
+MEMORY_ROWS = ("r50-c3", "fewshot", "restore", "restore-23")
+
+
+def ratios(results: Sequence[CaseResult], timed_pass: str, over: str, under: str) -> list[float]:
+    pairs = ((r.seconds(timed_pass, over), r.seconds(timed_pass, under)) for r in results)
+    return [above / below for above, below in pairs if above and below]
+
+
+def mean_ratios(results: Sequence[CaseResult], over: str, under: str) -> str:
+    """The geometric mean of one contestant's time over another's, for each pass."""
+    passes = filter(None, (ratios(results, timed_pass, over, under) for timed_pass in PASSES))
+    means = map(statistics.geometric_mean, passes)
+    return " / ".join(f"{mean:.2f}×" if mean < 10 else f"{report.figure(mean)}×" for mean in means)
+
+
+def class_table(results: Sequence[CaseResult]) -> Table:
+    rows = [
+        [title, str(len(members)), mean_ratios(members, OURS, DENSE)]
+        + [mean_ratios(members, rival, OURS) for rival in RIVALS]
+        for group, title in CLASS_ROWS.items()
+        if (members := [result for result in results if result.group == group])
+    ]
+    header = ["Class", "Layers", "Our time over dense", *RIVALS.values()]
+    return Table("By class", header, rows, text_columns=1)
+
+
+def worst_table(results: Sequence[CaseResult]) -> Table:
+    def slowdowns(result: CaseResult) -> list[float]:
+        return [ratio for name in PASSES for ratio in ratios([result], name, OURS, DENSE)]
+
+    worst = sorted(filter(slowdowns, results), key=lambda result: -max(slowdowns(result)))
+    rows = [[r.name, r.description, mean_ratios([r], OURS, DENSE)] for r in worst[:WORST_CASES]]
+    return Table("Worst cases", ["Worst case", "Size", "Our time over dense"], rows, text_columns=2)
+
+
+def memory_table(results: Sequence[CaseResult]) -> Table:
+    def mebibytes(result: CaseResult, contestant: str) -> str:
+        found = filter(None, (result.find(timed_pass, contestant) for timed_pass in PASSES))
+        return " / ".join(f"{m.extra_bytes / MIB:.0f}" for m in found if m.extra_bytes is not None)
+
+    columns = {OURS: OURS, DENSE: "Dense", **RIVALS}
+    del columns[GRID_SAMPLE]
+    rows = [
+        [result.name, result.description, *(mebibytes(result, name) for name in columns)]
+        for result in results
+        if result.name in MEMORY_ROWS and mebibytes(result, OURS)
+    ]
+    return Table("Memory", ["Layer", "Size", *columns.values()], rows, text_columns=2)
+
+
+def tables(results: Sequence[CaseResult]) -> Iterator[Table]:
+    made = (make(results) for make in (class_table, worst_table, memory_table))
+    return (table for table in made if table.rows)
 
 
 def markdown(table: Table) -> str:
     rule = ["---" if i < table.text_columns else "---:" for i in range(len(table.header))]
-    lines = (f"| {' | '.join(cells)} |" for cells in (table.header, rule, *table.rows))
-    return f"**{table.title}**\n\n" + "\n".join(lines).replace("MISSED", "**missed**")
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (table.header, rule, *table.rows))
+
+
+def rewrite(page: Path, results: Sequence[CaseResult]) -> None:
+    """Each table takes the place of the page's table that has the same first heading."""
+    text = page.read_text()
+    for table in tables(results):
+        pattern = rf"(?<=\n\n)\| {table.header[0]} \|.*\n(\|.*\n)+"
+        text, count = re.subn(pattern, markdown(table), text)
+        if count != 1:
+            raise SystemExit(f"{page} must have one table headed {table.header[0]!r}, not {count}.")
+    page.write_text(text)
 
 
 def draw_pass(ax: Axes, results: list[CaseResult], timed_pass: str) -> None:
@@ -119,6 +205,7 @@ def main() -> None:
     )
     parser.add_argument("json", type=Path)
     parser.add_argument("--chart", type=Path, help="a .png or .svg file to write")
+    parser.add_argument("--page", type=Path, help="a Markdown file whose tables to rewrite")
     arguments = parser.parse_args()
 
     run = json.loads(arguments.json.read_text())
@@ -127,8 +214,9 @@ def main() -> None:
         for case in run["cases"]
     ]
     heading = report.heading(run["device"], Settings(**run["settings"]), run["versions"])
-    tables = report.tables(results, [Verdict(**verdict) for verdict in run["targets"]])
-    print(heading.replace("\n", "; "), *map(markdown, tables), *run["notes"], sep="\n\n")
+    print(heading.replace("\n", "; "), *map(markdown, tables(results)), *run["notes"], sep="\n\n")
+    if arguments.page:
+        rewrite(arguments.page, results)
     if arguments.chart:
         layers = [result for result in results if result.group in CLASSES]
         if not layers:

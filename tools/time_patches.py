@@ -137,7 +137,7 @@ def measure(case: Case, turns: int) -> list[str]:
     if not difference < TOLERANCE:
         raise SystemExit(f"{case.title}: the patch changes the output by {difference:.1e}.")
 
-    cells = [case.title, f"`{case.patch.__name__}`", "×".join(map(str, case.shape))]
+    cells = [case.title, "×".join(map(str, case.shape))]
     for work in (forward, training_step):
         model.train(work is training_step)
         slow, fast = median_seconds(work, case, turns)
@@ -158,9 +158,9 @@ def main() -> None:
     os.environ[SUSPENDED] = "1"
 
     print(f"float32, {options.threads} threads, PyTorch {torch.__version__}\n")
-    header = ["Model", "Patch", "Input", "Forward, ms", "Speed-up", "Training step, ms"]
+    header = ["Model", "Input", "Forward, ms", "Speed-up", "Training step, ms"]
     print("|", " | ".join([*header, "Speed-up", "Output differs by"]), "|")
-    print("|---" * 3 + "|---:" * 5 + "|")
+    print("|---" * 2 + "|---:" * 5 + "|")
     for name in options.models:
         print("|", " | ".join(measure(CASES[name], options.turns)), "|", flush=True)
 

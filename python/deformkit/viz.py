@@ -79,6 +79,14 @@ def plot_sampling_points(
         points: what `deformkit.sampling_points` returns.
         pixels: the output pixels, each as (y, x).
         scale: the image's pixels per pixel of the layer's input, for a layer deep in a network.
+        ax: where to draw. The default is a new figure.
+
+    Raises:
+        ArgumentError: if a tensor is not one sample's, or a pixel is outside the output.
+
+    Examples:
+        >>> points = deformkit.sampling_points(torch.randn(1, 18, 8, 8), 3, padding=1)
+        >>> ax = plot_sampling_points(torch.rand(3, 8, 8), points, pixels=[(2, 2), (5, 6)])
     """
     op = "plot_sampling_points"
     picture = _picture(op, image)
@@ -116,6 +124,13 @@ def plot_offsets(offset: Tensor, image: Tensor | None = None, *, ax: Axes | None
         offset: (2 * taps * offset_groups, height, width). For tap t alone, pass channels 2t and
             2t + 1. An arrow's length is to scale for a layer of stride 1.
         image: as in `plot_sampling_points`. It is stretched over the offset map.
+        ax: where to draw. The default is a new figure.
+
+    Raises:
+        ArgumentError: if a tensor is not one sample's, or the offset's channels are not pairs.
+
+    Examples:
+        >>> ax = plot_offsets(torch.randn(18, 8, 8), image=torch.rand(3, 8, 8))
     """
     op = "plot_offsets"
     offset = _one_sample(op, "offset", offset, ("channels", "height", "width"))
@@ -157,6 +172,15 @@ def plot_mask(mask: Tensor, kernel_size: PerAxis, *, ax: Axes | None = None) -> 
 
     Args:
         mask: (taps * offset_groups, height, width).
+        kernel_size: an integer, or (height, width).
+        ax: where to draw. The default is a new figure.
+
+    Raises:
+        ArgumentError: if a tensor is not one sample's, or the mask's channels do not fit the
+            kernel.
+
+    Examples:
+        >>> ax = plot_mask(torch.rand(9, 8, 8), kernel_size=3)
     """
     op = "plot_mask"
     mask = _one_sample(op, "mask", mask, ("channels", "height", "width"))

@@ -55,6 +55,11 @@ def test_the_version_is_that_of_the_wheel_and_of_the_cpp_library():
     assert f"VERSION {deformkit.__version__} " in (ROOT / "CMakeLists.txt").read_text()
 
 
+def test_the_citation_and_the_changelog_name_this_version():
+    assert f"\nversion: {deformkit.__version__}\n" in (ROOT / "CITATION.cff").read_text()
+    assert f"\n## {deformkit.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
 def test_the_package_is_marked_as_typed():
     assert (files("deformkit") / "py.typed").is_file()
 

@@ -70,7 +70,19 @@ def deform_conv1d(
 ) -> Tensor:
     """Deformable convolution of (batch, channels, length) sequences.
 
-    `offset` is (batch, offset_groups * kernel, out_length). All else is as in `deform_conv2d`.
+    `weight` is (out_channels, in_channels / groups, taps). `offset` and `mask` are both (batch,
+    offset_groups * taps, out_length). All else is as in `deform_conv2d`.
+
+    Returns:
+        (batch, out_channels, out_length).
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> signal, offset = torch.tensor([[[0.0, 10.0, 20.0]]]), torch.full((1, 1, 3), 0.5)
+        >>> deform_conv1d(signal, offset, torch.ones(1, 1, 1))  # The last sample is half outside.
+        tensor([[[ 5., 15., 10.]]])
     """
     options = conv_options("deform_conv1d", 1, weight, stride, padding, dilation)
     if is_scripting():
@@ -101,8 +113,9 @@ def deform_conv2d(
             evenly into offset groups, each with offsets of its own. This shape says how many.
         weight: (out_channels, in_channels / groups, kernel_height, kernel_width).
         bias: (out_channels).
-        stride: an integer, or one per axis. So is `dilation`.
+        stride: an integer, or one per axis.
         padding: an integer, one per axis, "same" or "valid".
+        dilation: an integer, or one per axis.
         mask: (batch, offset_groups * taps, out_height, out_width). It scales each sample as given,
             with no sigmoid.
         edge_gradient: whether a sample at exactly -1 has an offset gradient, as in torchvision,
@@ -111,7 +124,10 @@ def deform_conv2d(
     Returns:
         (batch, out_channels, out_height, out_width), channels-last if the input or the weight is.
 
-    Example:
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
         >>> input, weight = torch.randn(1, 4, 8, 8), torch.randn(6, 4, 3, 3)
         >>> offset = torch.zeros(1, 2 * 9, 8, 8)  # With zeros, this is an ordinary convolution.
         >>> deform_conv2d(input, offset, weight, padding=1).shape
@@ -139,8 +155,20 @@ def deform_conv3d(
 ) -> Tensor:
     """Deformable convolution of (batch, channels, depth, height, width) volumes.
 
-    `offset` is (batch, offset_groups * taps * 3, *output_size), with a triple (dz, dy, dx) for each
-    tap. All else is as in `deform_conv2d`.
+    `weight` is `(out_channels, in_channels / groups, *kernel_size)`. `offset` is `(batch,
+    offset_groups * taps * 3, *output_size)`, with a triple (dz, dy, dx) for each tap. All else is
+    as in `deform_conv2d`.
+
+    Returns:
+        (batch, out_channels, out_depth, out_height, out_width).
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> input, weight = torch.randn(1, 2, 4, 6, 6), torch.randn(5, 2, 3, 3, 3)
+        >>> deform_conv3d(input, torch.zeros(1, 3 * 27, 4, 6, 6), weight, padding=1).shape
+        torch.Size([1, 5, 4, 6, 6])
     """
     options = conv_options("deform_conv3d", 3, weight, stride, padding, dilation)
     if is_scripting():

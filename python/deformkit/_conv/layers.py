@@ -78,7 +78,18 @@ class DeformConvBase(nn.Module):
 
 
 class DeformConv1d(DeformConvBase):
-    """A layer around `deform_conv1d`, with the arguments of `DeformConv2d`."""
+    """A layer around `deform_conv1d`, with the arguments of `DeformConv2d`.
+
+    It maps (batch, in_channels, length) to (batch, out_channels, out_length).
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> DeformConv1d(4, 6, 3)(torch.randn(1, 4, 10), offset=torch.zeros(1, 3, 8)).shape
+        torch.Size([1, 6, 8])
+    """
 
     _rank = 1
 
@@ -91,9 +102,13 @@ class DeformConv1d(DeformConvBase):
 class DeformConv2d(DeformConvBase):
     """A layer around `deform_conv2d`, with the arguments and state dict of torchvision's.
 
-    The caller predicts `offset` and the optional `mask`, whose shapes `deform_conv2d` gives.
+    The arguments mean what they mean for `nn.Conv2d`. The caller predicts the offsets.
 
-    Example:
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
         >>> layer, predictor = DeformConv2d(4, 6, 3, padding=1), nn.Conv2d(4, 2 * 9, 3, padding=1)
         >>> input = torch.randn(1, 4, 8, 8)
         >>> layer(input, predictor(input)).shape
@@ -103,13 +118,38 @@ class DeformConv2d(DeformConvBase):
     _rank = 2
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Convolves the input at the moved taps.
+
+        Args:
+            input: (batch, in_channels, height, width).
+            offset: (batch, offset_groups * taps * 2, out_height, out_width), as (dy, dx) in pixels.
+            mask: (batch, offset_groups * taps, out_height, out_width), used as given.
+
+        Returns:
+            (batch, out_channels, out_height, out_width).
+
+        Raises:
+            ArgumentError: if a shape, dtype, device or option does not fit the others.
+        """
         return deform_conv2d(
             input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
         )
 
 
 class DeformConv3d(DeformConvBase):
-    """A layer around `deform_conv3d`, with the arguments of `DeformConv2d`."""
+    """A layer around `deform_conv3d`, with the arguments of `DeformConv2d`.
+
+    It maps (batch, in_channels, depth, height, width) to the shape that `nn.Conv3d` gives.
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 3, 5, 5), torch.zeros(1, 3 * 8, 2, 4, 4)
+        >>> DeformConv3d(4, 6, 2)(input, offset).shape
+        torch.Size([1, 6, 2, 4, 4])
+    """
 
     _rank = 3
 

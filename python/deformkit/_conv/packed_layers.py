@@ -204,6 +204,14 @@ class _PackedDeformConv(DeformConvBase):
         """A layer that starts out equal to `conv`, with copies of its parameters.
 
         Weight and bias keep their device, dtype and `requires_grad`. The predictor is trainable.
+
+        Raises:
+            ArgumentError: if `conv` has another rank, is lazy or pads with other than zeros.
+
+        Examples:
+            >>> conv, input = nn.Conv2d(4, 6, 3), torch.randn(1, 4, 8, 8)
+            >>> PackedDeformConv2d.from_conv(conv)(input).allclose(conv(input), atol=1e-5)
+            True
         """
         op, expected = f"{cls.__name__}.from_conv", (nn.Conv1d, nn.Conv2d, nn.Conv3d)[cls._rank - 1]
         if not isinstance(conv, expected):
@@ -253,7 +261,12 @@ class _PackedDeformConv(DeformConvBase):
 
 
 class PackedDeformConv1d(_PackedDeformConv):
-    """`PackedDeformConv2d` for sequences."""
+    """`PackedDeformConv2d` for (batch, channels, length) sequences, with its arguments and errors.
+
+    Examples:
+        >>> PackedDeformConv1d(4, 6, 3, padding=1, max_offset=8)(torch.randn(1, 4, 50)).shape
+        torch.Size([1, 6, 50])
+    """
 
     _rank = 1
 
@@ -265,13 +278,24 @@ class PackedDeformConv1d(_PackedDeformConv):
 
 
 class PackedDeformConv2d(_PackedDeformConv):
-    """A deformable convolution that predicts its own offsets, and a mask if `modulated`.
+    """A deformable convolution that predicts its own offsets and mask.
 
-    They come from `guide`, which has `guide_channels` and the input's size, or else from the input.
-    The predictor starts at zero and the mask is 2 * sigmoid, so a fresh layer equals an nn.Conv2d.
-    Each of the `offset_groups` equal parts of the input's channels has its own offsets and mask.
+    It takes the arguments of `nn.Conv2d`, without `padding_mode`, and those below. The predictor is
+    a convolution of the layer's own geometry, which starts at zero, so a fresh layer equals an
+    `nn.Conv2d`. `layer.predictor(input)` gives the offset and the mask.
 
-    Example:
+    Args:
+        offset_groups: how many equal parts of the input's channels have their own offsets and mask.
+        modulated: whether there is a mask, as in DCNv2. It is 2 * sigmoid of its prediction.
+        guide_channels: the channels from which the offsets are predicted, if not `in_channels`.
+        max_offset: keeps each coordinate of each offset within this many pixels, smoothly: a
+            prediction p becomes `max_offset * tanh(p / max_offset)`. It is not in the state dict.
+
+    Raises:
+        ArgumentError: if a size or `max_offset` is out of range, or a number of groups does not
+            divide the channels.
+
+    Examples:
         >>> PackedDeformConv2d(4, 6, 3, padding=1)(torch.randn(1, 4, 8, 8)).shape
         torch.Size([1, 6, 8, 8])
     """
@@ -279,6 +303,18 @@ class PackedDeformConv2d(_PackedDeformConv):
     _rank = 2
 
     def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
+        """Predicts the offsets and convolves.
+
+        Args:
+            input: (batch, in_channels, height, width).
+            guide: (batch, guide_channels, height, width), to predict from in place of `input`.
+
+        Returns:
+            (batch, out_channels, out_height, out_width).
+
+        Raises:
+            ArgumentError: if a shape does not fit the layer or the other tensor.
+        """
         offset, mask = self.predictor(_checked_guide(input, guide, 2, self.guide_channels))
         return deform_conv2d(
             input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
@@ -286,7 +322,14 @@ class PackedDeformConv2d(_PackedDeformConv):
 
 
 class PackedDeformConv3d(_PackedDeformConv):
-    """`PackedDeformConv2d` for volumes."""
+    """`PackedDeformConv2d` for volumes, with its arguments and errors.
+
+    Its input is (batch, in_channels, depth, height, width).
+
+    Examples:
+        >>> PackedDeformConv3d(4, 6, 3, padding=1)(torch.randn(1, 4, 3, 8, 8)).shape
+        torch.Size([1, 6, 3, 8, 8])
+    """
 
     _rank = 3
 

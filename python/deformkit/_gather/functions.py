@@ -121,8 +121,10 @@ def deform_aggregate2d(
         mask: (batch, out_height, out_width, groups * taps), used as given, with no softmax. Like
             `offset`, it may have the groups on an axis of their own, the fourth, so that views of
             one packed tensor are read in place.
-        kernel_size: an integer, or one per axis. So are `stride` and `dilation`.
+        kernel_size: an integer, or one per axis.
+        stride: an integer, or one per axis.
         padding: an integer, one per axis, "same" or "valid".
+        dilation: an integer, or one per axis.
         groups: how many groups of channels have their own offsets and mask.
         offset_scale: scales both the offsets and the regular grid, about the kernel's centre.
         remove_center: leaves out the centre tap.
@@ -132,7 +134,10 @@ def deform_aggregate2d(
     Returns:
         (batch, out_height, out_width, channels).
 
-    Example:
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
         >>> offset, mask = torch.zeros(1, 8, 8, 2 * 9), torch.full((1, 8, 8, 9), 1 / 9)  # A blur.
         >>> deform_aggregate2d(torch.randn(1, 8, 8, 4), offset, mask, 3, padding=1).shape
         torch.Size([1, 8, 8, 4])
@@ -229,7 +234,10 @@ def multi_scale_deform_attn(
     Returns:
         (batch, queries, heads * channels).
 
-    Example:
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
         >>> value = torch.randn(1, 8 * 8 + 4 * 4, 2, 16)  # Two levels and two heads.
         >>> locations, weights = torch.rand(1, 5, 2, 2, 4, 2), torch.rand(1, 5, 2, 2, 4)
         >>> multi_scale_deform_attn(value, [(8, 8), (4, 4)], locations, weights).shape

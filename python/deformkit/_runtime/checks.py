@@ -21,7 +21,15 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 class ArgumentError(ValueError, RuntimeError):
     """A bad argument. The message names it, what was expected, what came and the likely cause.
 
-    Code written for other libraries catches one base class or the other.
+    It is a `ValueError` and a `RuntimeError`, as code written for other libraries catches one or
+    the other. Scripted, compiled and exported programs raise PyTorch's own types.
+
+    Examples:
+        >>> try:
+        ...     DeformConv2d(5, 6, 3, groups=2)
+        ... except ArgumentError as error:
+        ...     print(error)
+        DeformConv2d: in_channels must be divisible by groups, but 2 does not divide 5.
     """
 
 

@@ -44,7 +44,10 @@ def export_as(form: Form) -> contextlib.AbstractContextManager[None]:
             convolutions in 1D and 2D, and refuses the other operators. "grid_sample" has standard
             operators only and serves all of ours, but holds every sample in memory at once.
 
-    Example:
+    Raises:
+        ArgumentError: for another form, and inside the block for an operator that the form lacks.
+
+    Examples:
         >>> layer, input = PackedDeformConv2d(4, 6, 3), torch.randn(1, 4, 8, 8)
         >>> with export_as("grid_sample"):
         ...     program = torch.export.export(layer, (input,))

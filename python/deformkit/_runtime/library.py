@@ -12,7 +12,16 @@ _warned_devices: set[str] = set()
 
 
 class FallbackWarning(RuntimeWarning):
-    """A device that should have native kernels runs the much slower portable path."""
+    """A device that should have native kernels runs the much slower portable path.
+
+    It comes once for each device, and names the cause.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", FallbackWarning)  # Fail, and do not run slowly.
+        ...     output = PackedDeformConv2d(4, 6, 3)(torch.randn(1, 4, 8, 8))
+    """
 
 
 def load_library(device_type: str) -> bool:

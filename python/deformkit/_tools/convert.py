@@ -88,6 +88,7 @@ def convert(model: nn.Module, where: Callable[[str, nn.Module], bool] | None = N
     each new layer brings a `predictor` with parameters.
 
     Args:
+        model: any module that is not scripted.
         where: called with the name and the module of each nn.Conv1d, nn.Conv2d and nn.Conv3d; it
             says whether to convert that one. If one that it picks cannot be converted, the call
             raises and changes nothing. The default picks every kernel larger than 1x1, apart from
@@ -95,6 +96,18 @@ def convert(model: nn.Module, where: Callable[[str, nn.Module], bool] | None = N
 
     Returns:
         `model`, or its replacement if it is itself a convolution.
+
+    Raises:
+        ArgumentError: if `model` is scripted, or `where` picks what cannot be converted.
+
+    Warns:
+        UserWarning: if the predictors add more than half to the model's parameters. The message has
+            a `where` that avoids that.
+
+    Examples:
+        >>> model = convert(nn.Sequential(nn.Conv2d(3, 64, 3), nn.Conv2d(64, 8, 1)))
+        >>> [type(layer).__name__ for layer in model]
+        ['PackedDeformConv2d', 'Conv2d']
     """
     op = "convert"
     if not isinstance(model, nn.Module) or is_scripted(model):

@@ -25,6 +25,16 @@ def explain(
 
     The weight's rank selects 1D or 3D instead. No data is read, and meta tensors stand for tensors
     on the CPU. The text is for people, and its wording may change between releases.
+
+    Raises:
+        ArgumentError: where the convolution would.
+
+    Examples:
+        >>> with torch.device("meta"):
+        ...     input, offset = torch.empty(8, 64, 1080, 1920), torch.empty(8, 18, 1080, 1920)
+        ...     text = explain(input, offset, torch.empty(64, 64, 3, 3), padding=1)
+        >>> "scratch" in text
+        True
     """
     rank = min(max(getattr(weight, "ndim", 4) - 2, 1), 3)
     operator = OPERATORS[f"deform_conv{rank}d"]

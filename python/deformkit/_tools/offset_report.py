@@ -161,12 +161,21 @@ def offset_report(model: nn.Module, *inputs: Any) -> OffsetReport:
     generators are left as they were.
 
     Returns:
-        A list that prints as a table, with an entry for each call, in order:
+        A list that prints as a table, with an entry for each call, in order. Each has
         `name`, of the innermost module that was running; `mean_length` and `max_length` of the
         finite offsets, in pixels; `outside_share`, the fraction of samples that touch no pixel;
         and `non_finite`, the number of offset values that are NaN or infinite. Attention has
-        locations in place of offsets: its lengths are distances from the mean location of the
+        locations in place of offsets, so its lengths are distances from the mean location of the
         query on that level.
+
+    Raises:
+        ArgumentError: if `model` is no module.
+
+    Examples:
+        >>> model = nn.Sequential(PackedDeformConv2d(4, 6, 3))
+        >>> (entry,) = offset_report(model, torch.randn(1, 4, 8, 8))
+        >>> entry.name, entry.max_length, entry.outside_share
+        ('0', 0.0, 0.0)
     """
     if not isinstance(model, nn.Module):
         fail("offset_report", f"model must be an nn.Module but is a {type(model).__name__}.")

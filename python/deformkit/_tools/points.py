@@ -48,10 +48,20 @@ def sampling_points(
 ) -> Tensor:
     """Where a deformable convolution with these arguments reads its input.
 
+    `offset` and the options are those of `deform_conv2d`, or of its 1D or 3D form.
+
     Returns:
         (batch, offset_groups, taps, out_height, out_width, 2) positions as (y, x), in the input's
         pixels, whose centres are at whole numbers. They are float32, unless `offset` is float64.
         1D and 3D offsets give 1 and 3 coordinates.
+
+    Raises:
+        ArgumentError: if the offset's channels do not fit the kernel, or an option is out of range.
+
+    Examples:
+        >>> points = sampling_points(torch.full((1, 18, 4, 4), 0.25), 3, padding=1)
+        >>> points[0, 0, 0, 2, 3]  # The first tap of output pixel (2, 3).
+        tensor([1.2500, 2.2500])
     """
     op = "sampling_points"
     rank = _spatial_rank(op, "offset", offset)
@@ -79,9 +89,18 @@ def offset_from_flow(flow: Tensor, kernel_size: PerAxis) -> Tensor:
     Args:
         flow: (batch, 2, height, width) as (dx, dy) in pixels, the order of RAFT and OpenCV. The
             output pixel at p then reads around p + flow[p]. A 3D flow is (dx, dy, dz).
+        kernel_size: an integer, or one per axis.
 
     Returns:
         (batch, 2 * taps, height, width), one offset group with (dy, dx) for each tap.
+
+    Raises:
+        ArgumentError: if the flow does not have one channel for each spatial axis.
+
+    Examples:
+        >>> flow = torch.tensor([3.0, 1.0]).view(1, 2, 1, 1)  # Three to the right, and one down.
+        >>> offset_from_flow(flow, kernel_size=(1, 2)).flatten()
+        tensor([1., 3., 1., 3.])
     """
     op = "offset_from_flow"
     rank = _spatial_rank(op, "flow", flow)

@@ -32,6 +32,13 @@ def legacy_offset_view(tensor: Tensor, output_size: PerAxis) -> Tensor:
 
     Returns:
         (batch, channels, out_height, out_width). It is a view if each image is contiguous.
+
+    Raises:
+        ArgumentError: if `tensor` has fewer pixels than the output.
+
+    Examples:
+        >>> legacy_offset_view(torch.arange(8.0).view(1, 2, 2, 2), (1, 2)).flatten()
+        tensor([0., 1., 2., 3.])
     """
     op = "legacy_offset_view"
     size: Any = output_size if isinstance(output_size, (tuple, list)) else [output_size] * 2

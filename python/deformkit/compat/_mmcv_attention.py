@@ -15,7 +15,17 @@ _LAYER = "MultiScaleDeformableAttention"
 
 
 class MultiScaleDeformableAttnFunction:
-    """`deformkit.multi_scale_deform_attn` behind the original's `apply`."""
+    """`deformkit.multi_scale_deform_attn` behind the original's `apply`.
+
+    It has that function's shapes and errors.
+
+    Examples:
+        >>> shapes, starts = torch.tensor([[4, 4], [2, 2]]), torch.tensor([0, 16])
+        >>> value = torch.randn(1, 20, 2, 8)
+        >>> locations, weights = torch.rand(1, 5, 2, 2, 4, 2), torch.rand(1, 5, 2, 2, 4)
+        >>> MultiScaleDeformableAttnFunction.apply(value, shapes, starts, locations, weights).shape
+        torch.Size([1, 5, 16])
+    """
 
     @staticmethod
     def apply(
@@ -37,6 +47,18 @@ class MultiScaleDeformableAttention(AttentionLayer):
     """The attention layer of Deformable DETR, with dropout and a residual connection.
 
     As in mmcv, `norm_cfg` and `init_cfg` are only stored. `im2col_step` has no effect.
+
+    `reference_points`, `spatial_shapes` and `key_padding_mask` are as in
+    `deformkit.MultiScaleDeformAttn`. The result has the query's shape.
+
+    Raises:
+        ArgumentError: if a count is below 1, or the heads do not divide the channels.
+
+    Examples:
+        >>> layer = MultiScaleDeformableAttention(16, num_heads=2, num_levels=1)
+        >>> query, points = torch.randn(4 * 4, 1, 16), torch.rand(1, 4 * 4, 1, 2)
+        >>> layer(query, reference_points=points, spatial_shapes=torch.tensor([[4, 4]])).shape
+        torch.Size([16, 1, 16])
     """
 
     def __init__(

@@ -30,7 +30,22 @@ def deform_conv(
     deformable_groups: int = 1,
     im2col_step: int = 64,
 ) -> Tensor:
-    """Deformable convolution v1. `im2col_step` has no effect."""
+    """Deformable convolution v1. `im2col_step` has no effect.
+
+    `input` is (batch, in_channels, height, width), and `offset` is (batch, deformable_groups * taps
+    * 2, out_height, out_width), as (dy, dx) in pixels. `weight` is that of `nn.Conv2d`.
+
+    Returns:
+        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> deform_conv(input, offset, torch.randn(5, 4, 3, 3)).shape
+        torch.Size([1, 5, 6, 6])
+    """
     options = (stride, padding, dilation, groups, deformable_groups)
     return convolve("deform_conv", input, offset, None, weight, None, *options)
 
@@ -47,13 +62,43 @@ def modulated_deform_conv(
     groups: int = 1,
     deformable_groups: int = 1,
 ) -> Tensor:
-    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`."""
+    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`.
+
+    `input` is (batch, in_channels, height, width), and `offset` is (batch, deformable_groups * taps
+    * 2, out_height, out_width), as (dy, dx) in pixels. `mask` has half the offset's channels.
+    `weight` is that of `nn.Conv2d`.
+
+    Returns:
+        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask = torch.ones(1, 9, 6, 6)
+        >>> weight = torch.randn(5, 4, 3, 3)
+        >>> modulated_deform_conv(input, offset, mask, weight).shape
+        torch.Size([1, 5, 6, 6])
+    """
     options = (stride, padding, dilation, groups, deformable_groups)
     return convolve("modulated_deform_conv", input, offset, mask, weight, bias, *options)
 
 
 class DeformConv(ConvLayer):
-    """A layer around `deform_conv`."""
+    """A layer around `deform_conv`.
+
+    It is called with an input and an offset, whose shapes that function gives.
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> DeformConv(4, 5, 3)(input, offset).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     def __init__(
         self,
@@ -84,11 +129,32 @@ class DeformConv(ConvLayer):
 
 
 class DeformConvPack(OffsetPack, DeformConv):  # type: ignore[misc]
-    """`DeformConv` that predicts its offsets with `conv_offset`."""
+    """`DeformConv` that predicts its offsets with `conv_offset`.
+
+    It has the arguments and errors of `DeformConv`, and maps (batch, in_channels, height, width) to
+    (batch, out_channels, out_height, out_width).
+
+    Examples:
+        >>> DeformConvPack(4, 5, 3)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
 
 class ModulatedDeformConv(ConvLayer):
-    """A layer around `modulated_deform_conv`."""
+    """A layer around `modulated_deform_conv`.
+
+    It is called with an input, an offset and a mask, whose shapes that function gives.
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask = torch.ones(1, 9, 6, 6)
+        >>> ModulatedDeformConv(4, 5, 3)(input, offset, mask).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     def __init__(
         self,
@@ -126,6 +192,13 @@ class ModulatedDeformConvPack(ModulatedPack, ModulatedDeformConv):  # type: igno
 
     It also loads DBNet's layer of this name, whose predictor is `conv_offset_mask` and is never
     dilated. If that makes a difference, the layer then saves under DBNet's keys too.
+
+    It has the arguments and errors of `ModulatedDeformConv`, and maps (batch, in_channels, height,
+    width) to (batch, out_channels, out_height, out_width).
+
+    Examples:
+        >>> ModulatedDeformConvPack(4, 5, 3)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 5, 6, 6])
     """
 
     def _own_dilation(self) -> tuple[int, ...]:

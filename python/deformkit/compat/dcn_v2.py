@@ -23,13 +23,44 @@ def dcn_v2_conv(
     dilation: PerAxis,
     deformable_groups: int,
 ) -> Tensor:
-    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`."""
+    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`.
+
+    `input` is (batch, in_channels, height, width), and `offset` is (batch, deformable_groups * taps
+    * 2, out_height, out_width), as (dy, dx) in pixels. `mask` has half the offset's channels.
+    `weight` is that of `nn.Conv2d`.
+
+    Returns:
+        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask = torch.ones(1, 9, 6, 6)
+        >>> weight = torch.randn(5, 4, 3, 3)
+        >>> dcn_v2_conv(input, offset, mask, weight, None, 1, 0, 1, 1).shape
+        torch.Size([1, 5, 6, 6])
+    """
     options = (stride, padding, dilation, 1, deformable_groups)
     return convolve("dcn_v2_conv", input, offset, mask, weight, bias, *options)
 
 
 class DCNv2(ConvLayer):
-    """A layer around `dcn_v2_conv`."""
+    """A layer around `dcn_v2_conv`.
+
+    It is called with an input, an offset and a mask, whose shapes that function gives.
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask = torch.ones(1, 9, 6, 6)
+        >>> DCNv2(4, 5, 3, stride=1, padding=0)(input, offset, mask).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     def __init__(
         self,
@@ -58,7 +89,15 @@ class DCNv2(ConvLayer):
 
 
 class DCN(DCNv2):
-    """`DCNv2` that predicts its offsets and mask with `conv_offset_mask`."""
+    """`DCNv2` that predicts its offsets and mask with `conv_offset_mask`.
+
+    It has the arguments and errors of `DCNv2`, and maps (batch, in_channels, height, width) to
+    (batch, out_channels, out_height, out_width).
+
+    Examples:
+        >>> DCN(4, 5, 3, stride=1, padding=0)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

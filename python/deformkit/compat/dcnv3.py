@@ -14,7 +14,17 @@ _ACTIVATIONS = {"ReLU": nn.ReLU, "SiLU": nn.SiLU, "GELU": nn.GELU}
 
 
 class DCNv3Function:
-    """`deformkit.deform_aggregate2d` behind the original's `apply`."""
+    """`deformkit.deform_aggregate2d` behind the original's `apply`.
+
+    It has that function's shapes and errors.
+
+    Examples:
+        >>> input = torch.randn(1, 6, 6, 8)
+        >>> offset, mask = torch.zeros(1, 6, 6, 2 * 18), torch.rand(1, 6, 6, 2 * 9)
+        >>> geometry = (3, 3, 1, 1, 1, 1, 1, 1)  # Kernel, stride, padding and dilation.
+        >>> DCNv3Function.apply(input, offset, mask, *geometry, 2, 4, 1.0, 256).shape
+        torch.Size([1, 6, 6, 8])
+    """
 
     @staticmethod
     def apply(
@@ -58,7 +68,17 @@ def _norm(name: str, channels: int) -> nn.Sequential:
 class DCNv3(AggregateLayer):
     """The DCNv3 layer, on (batch, height, width, channels) tensors.
 
-    `use_dcn_v4_op`, which InternImage's detection code passes, has no effect.
+    Each of `group` parts of the channels has its own offsets, and a mask that adds up to 1. The
+    result has the input's shape. `use_dcn_v4_op`, which InternImage's detection code passes, has no
+    effect.
+
+    Raises:
+        ArgumentError: if `group` does not divide `channels`; and in a call, if the stride or the
+            padding changes the map's size. `deformkit.DeformAggregate2d` allows that.
+
+    Examples:
+        >>> DCNv3(channels=16, group=2)(torch.randn(1, 6, 8, 16)).shape
+        torch.Size([1, 6, 8, 16])
     """
 
     def __init__(

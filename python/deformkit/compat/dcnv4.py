@@ -48,7 +48,17 @@ def _unpack(op: str, offset_mask: Tensor, group: int, taps: int) -> tuple[Tensor
 
 
 class DCNv4Function:
-    """`deformkit.deform_aggregate2d` behind the original's `apply`."""
+    """`deformkit.deform_aggregate2d` behind the original's `apply`.
+
+    It has that function's shapes and errors. `offset_mask` holds each group's offsets and then its
+    mask, and may be padded to a multiple of 8 channels.
+
+    Examples:
+        >>> input, offset_mask = torch.randn(1, 6, 6, 8), torch.randn(1, 6, 6, 2 * 27)
+        >>> geometry = (3, 3, 1, 1, 1, 1, 1, 1)  # Kernel, stride, padding and dilation.
+        >>> DCNv4Function.apply(input, offset_mask, *geometry, 2, 4, 1.0, 256).shape
+        torch.Size([1, 6, 6, 8])
+    """
 
     @staticmethod
     def apply(
@@ -78,7 +88,16 @@ class DCNv4Function:
 class DCNv4(AggregateLayer):
     """The DCNv4 layer, on (batch, height * width, channels) tensors.
 
-    Like the original, it ignores other keywords.
+    Each of `group` parts of the channels has its own offsets and mask. The result has the input's
+    shape. Like the original, it ignores other keywords.
+
+    Raises:
+        ArgumentError: if `group` does not divide `channels`; and in a call, if the stride or the
+            padding changes the map's size. `deformkit.DeformAggregate2d` allows that.
+
+    Examples:
+        >>> DCNv4(channels=16, group=2)(torch.randn(1, 6 * 8, 16), shape=(6, 8)).shape
+        torch.Size([1, 48, 16])
     """
 
     def __init__(
@@ -143,7 +162,16 @@ class DCNv4(AggregateLayer):
 
 
 class FlashDeformAttnFunction:
-    """`deformkit.multi_scale_deform_attn` behind the original's `apply`, with its softmax."""
+    """`deformkit.multi_scale_deform_attn` behind the original's `apply`, with its softmax.
+
+    The value, the result and the errors are that function's.
+
+    Examples:
+        >>> shapes, starts = torch.tensor([[4, 4], [2, 2]]), torch.tensor([0, 16])
+        >>> value, packed = torch.randn(1, 20, 2, 8), torch.rand(1, 5, 2, 3 * 2 * 4)
+        >>> FlashDeformAttnFunction.apply(value, shapes, starts, packed, 64, K=4).shape
+        torch.Size([1, 5, 16])
+    """
 
     @staticmethod
     def apply(
@@ -181,7 +209,17 @@ class FlashDeformAttnFunction:
 class FlashDeformAttn(AttentionLayer):
     """The attention layer of Deformable DETR, on (batch, length, d_model) tensors.
 
-    Unlike the original, it does not round the locations to float16.
+    Its tensors are those of `deformkit.MultiScaleDeformAttn`, in another order, and the first pixel
+    of each level. Unlike the original, it does not round the locations to float16.
+
+    Raises:
+        ArgumentError: if a count is below 1, or the heads do not divide the channels.
+
+    Examples:
+        >>> shapes, starts = torch.tensor([[4, 4], [2, 2]]), torch.tensor([0, 16])
+        >>> query, value = torch.randn(1, 5, 16), torch.randn(1, 20, 16)
+        >>> FlashDeformAttn(16, 2)(query, torch.rand(1, 5, 2, 2), value, shapes, starts).shape
+        torch.Size([1, 5, 16])
     """
 
     def __init__(

@@ -47,7 +47,22 @@ def deform_conv2d(
     bias: bool = False,
     im2col_step: int = 32,
 ) -> Tensor:
-    """Deformable convolution v1. `bias` must be False, and `im2col_step` has no effect."""
+    """Deformable convolution v1. `bias` must be False, and `im2col_step` has no effect.
+
+    `input` is (batch, in_channels, height, width), and `offset` is (batch, deform_groups * taps *
+    2, out_height, out_width), as (dy, dx) in pixels. `weight` is that of `nn.Conv2d`.
+
+    Returns:
+        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> deform_conv2d(input, offset, torch.randn(5, 4, 3, 3)).shape
+        torch.Size([1, 5, 6, 6])
+    """
     op, options = "deform_conv2d", (stride, padding, dilation, groups, deform_groups)
     if not is_scripting():
         refuse_bias(op, bias)
@@ -66,19 +81,50 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
-    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`."""
+    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`.
+
+    `input` is (batch, in_channels, height, width), and `offset` is (batch, deform_groups * taps *
+    2, out_height, out_width), as (dy, dx) in pixels. `mask` has half the offset's channels.
+    `weight` is that of `nn.Conv2d`.
+
+    Returns:
+        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
+
+    Raises:
+        ArgumentError: if a shape, dtype, device or option does not fit the others.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask = torch.ones(1, 9, 6, 6)
+        >>> weight = torch.randn(5, 4, 3, 3)
+        >>> modulated_deform_conv2d(input, offset, mask, weight).shape
+        torch.Size([1, 5, 6, 6])
+    """
     options = (stride, padding, dilation, groups, deform_groups)
     return convolve("modulated_deform_conv2d", input, offset, mask, weight, bias, *options)
 
 
 class DeformConv2dFunction:
-    """`apply` is `deform_conv2d`."""
+    """`apply` is `deform_conv2d`, with its shapes and errors.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> DeformConv2dFunction.apply(input, offset, torch.randn(5, 4, 3, 3)).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     apply = staticmethod(deform_conv2d)
 
 
 class ModulatedDeformConv2dFunction:
-    """`apply` is `modulated_deform_conv2d`."""
+    """`apply` is `modulated_deform_conv2d`, with its shapes and errors.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask, weight = torch.ones(1, 9, 6, 6), torch.randn(5, 4, 3, 3)
+        >>> ModulatedDeformConv2dFunction.apply(input, offset, mask, weight).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     apply = staticmethod(modulated_deform_conv2d)
 
@@ -122,7 +168,19 @@ class _OldKeys(nn.Module):
 
 
 class DeformConv2d(_Layer):
-    """A layer around `deform_conv2d`."""
+    """A layer around `deform_conv2d`.
+
+    It is called with an input and an offset, whose shapes that function gives.
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> DeformConv2d(4, 5, 3)(input, offset).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     @_takes_old_keyword
     def __init__(
@@ -156,11 +214,32 @@ class DeformConv2d(_Layer):
 
 
 class DeformConv2dPack(_OldKeys, OffsetPack, DeformConv2d):  # type: ignore[misc]
-    """`DeformConv2d` that predicts its offsets with `conv_offset`. mmcv's configs call it DCN."""
+    """`DeformConv2d` that predicts its offsets with `conv_offset`. mmcv's configs call it DCN.
+
+    It has the arguments and errors of `DeformConv2d`, and maps (batch, in_channels, height, width)
+    to (batch, out_channels, out_height, out_width).
+
+    Examples:
+        >>> DeformConv2dPack(4, 5, 3)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
 
 class ModulatedDeformConv2d(_Layer):
-    """A layer around `modulated_deform_conv2d`."""
+    """A layer around `modulated_deform_conv2d`.
+
+    It is called with an input, an offset and a mask, whose shapes that function gives.
+
+    Raises:
+        ArgumentError: if a size is out of range, or a number of groups does not divide the
+            channels.
+
+    Examples:
+        >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
+        >>> mask = torch.ones(1, 9, 6, 6)
+        >>> ModulatedDeformConv2d(4, 5, 3)(input, offset, mask).shape
+        torch.Size([1, 5, 6, 6])
+    """
 
     @_takes_old_keyword
     def __init__(
@@ -192,4 +271,12 @@ class ModulatedDeformConv2d(_Layer):
 
 
 class ModulatedDeformConv2dPack(_OldKeys, ModulatedPack, ModulatedDeformConv2d):  # type: ignore[misc]
-    """`ModulatedDeformConv2d` with a predictor, `conv_offset`. mmcv's configs call it DCNv2."""
+    """`ModulatedDeformConv2d` with a predictor, `conv_offset`. mmcv's configs call it DCNv2.
+
+    It has the arguments and errors of `ModulatedDeformConv2d`, and maps (batch, in_channels,
+    height, width) to (batch, out_channels, out_height, out_width).
+
+    Examples:
+        >>> ModulatedDeformConv2dPack(4, 5, 3)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 5, 6, 6])
+    """

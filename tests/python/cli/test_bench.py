@@ -217,9 +217,16 @@ def test_command_prints_tables_and_writes_json_that_the_report_tool_reads(
     assert [verdict["where"] for verdict in run["targets"]] == ["tiny", "tiny"]
 
     if importlib.util.find_spec("matplotlib"):
-        monkeypatch.setattr(sys, "argv", ["", str(file), "--chart", str(chart)])
+        page = tmp_path / "page.md"
+        page.write_text((ROOT / "docs/reference/performance.md").read_text())
+        arguments = [file, "--chart", chart, "--page", page]
+        monkeypatch.setattr(sys, "argv", ["", *map(str, arguments)])
         runpy.run_path(ROOT / "tools/bench_report.py", run_name="__main__")
         assert "| tiny | 1x16x16x16->16 |" in capsys.readouterr().out
+        ours, dense = (m["seconds"] for m in run["cases"][0]["measurements"][:2])
+        cell = page.read_text().partition("| A tiny call | 1 | ")[2].partition("×")[0]
+        assert float(cell) == pytest.approx(ours / dense, rel=0.01, abs=0.01)
+        assert "| One offset group |" not in page.read_text()
         assert chart.read_bytes().startswith(b"\x89PNG")
 
 

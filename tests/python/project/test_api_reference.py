@@ -1,4 +1,4 @@
-"""docs/reference/api.md lists exactly the public names, and gives each its true arguments."""
+"""The public names: their arguments, their docstrings and their entries in the API reference."""
 
 import doctest
 import importlib
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib import pyplot
 
 import deformkit
 from support import ROOT
@@ -24,10 +25,12 @@ def public_modules():
             yield ".".join(["deformkit", *parts])
 
 
-def listed_calls():
-    """The first cell of each table row, by the module in the heading above it."""
-    sections = re.findall(r"^## `(\S+)`$(.*?)(?=^## |\Z)", PAGE.read_text(), re.M | re.S)
-    return {module: re.findall(r"^\| `([^`]+)`", text, re.M) for module, text in sections}
+def public_members():
+    for path in public_modules():
+        module = importlib.import_module(path)
+        for name in module.__all__:
+            if not inspect.ismodule(member := getattr(module, name)):
+                yield f"{path}.{name}", member
 
 
 def as_called(name, member):
@@ -41,16 +44,15 @@ def as_called(name, member):
     return name + str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
-def test_every_public_module_has_a_section():
-    assert sorted(listed_calls()) == sorted(public_modules())
+def test_the_public_calls_are_the_recorded_ones():
+    """They are kept for ever, so a line of the file may only gain an optional argument."""
+    recorded = Path(__file__).with_name("public_calls.txt").read_text().splitlines()
+    assert sorted(as_called(*item) for item in public_members()) == recorded
 
 
-@pytest.mark.parametrize("name", list(public_modules()))
-def test_the_section_has_exactly_the_public_calls(name):
-    module = importlib.import_module(name)
-    members = {member: getattr(module, member) for member in module.__all__}
-    calls = [as_called(*item) for item in members.items() if not inspect.ismodule(item[1])]
-    assert sorted(listed_calls()[name]) == sorted(calls)
+def test_the_reference_has_an_entry_for_each_public_name():
+    entries = re.findall(r"^::: (\S+)$", PAGE.read_text(), re.MULTILINE)
+    assert sorted(entries) == sorted(dict(public_members()))
 
 
 @pytest.mark.parametrize("name", list(public_modules()))
@@ -64,9 +66,14 @@ def test_nothing_is_public_by_accident(name):
     assert defined <= set(module.__all__)
 
 
-def test_the_examples_in_docstrings_hold():
-    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
-    for name in deformkit.__all__:
-        names = {"torch": torch, "nn": torch.nn, **vars(deformkit)}
-        runner.run(parser.get_doctest(getattr(deformkit, name).__doc__, names, name, None, None))
-    assert runner.failures == 0 < runner.tries
+@pytest.mark.parametrize("path", dict(public_members()))
+def test_the_docstring_has_an_example_that_holds(path):
+    module, _, name = path.rpartition(".")
+    members = vars(importlib.import_module(module))
+    names = {"torch": torch, "nn": torch.nn, "deformkit": deformkit, **members}
+    member, runner = members[name], doctest.DocTestRunner()
+    assert ">>>" in member.__doc__
+    for text in {member.__doc__, getattr(member, "from_conv", member).__doc__}:
+        runner.run(doctest.DocTestParser().get_doctest(text, names, path, None, None))
+    pyplot.close("all")
+    assert runner.failures == 0

@@ -36,6 +36,14 @@ def patch() -> Patch:
 
     Returns:
         A handle that prints what it has switched, has `undo()` and is a context manager.
+
+    Warns:
+        RuntimeWarning: for a function that has changed since deformkit learned it. That one keeps
+            its own code.
+
+    Examples:
+        >>> with patch():  # Without the block, it lasts until the process ends.
+        ...     from MultiScaleDeformableAttention import ms_deform_attn_forward
     """
     return Patch(*PROJECTS)
 
@@ -48,6 +56,16 @@ def patch_torchvision() -> Patch:
 
     Returns:
         A handle that has `undo()` and is a context manager.
+
+    Raises:
+        ModuleNotFoundError: if torchvision is not installed.
+
+    Examples:
+        >>> import torchvision
+        >>> x = torch.ones(1, 2, 1, 1, dtype=torch.bfloat16)  # torchvision's own kernels lack it.
+        >>> with patch_torchvision():
+        ...     torchvision.ops.deform_conv2d(x, 0 * x, x).item()
+        2.0
     """
     _import_library("torchvision", "torchvision").extension._assert_has_ops()
     return Patch("torchvision")
@@ -61,6 +79,15 @@ def patch_mmcv() -> Patch:
 
     Returns:
         A handle that has `undo()` and is a context manager.
+
+    Raises:
+        ImportError: if neither mmcv nor mmcv-lite is installed, or it is older than 2.0.
+
+    Examples:
+        >>> with patch_mmcv():
+        ...     from mmcv.ops import DeformConv2dPack
+        >>> DeformConv2dPack(4, 6, 3)(torch.randn(1, 4, 8, 8)).shape
+        torch.Size([1, 6, 6, 6])
     """
     mmcv = _import_library("mmcv", "mmcv-lite")
     if int(mmcv.__version__.split(".")[0]) < 2:
@@ -84,6 +111,15 @@ def patch_transformers() -> Patch:
 
     Returns:
         A handle that has `undo()` and is a context manager.
+
+    Raises:
+        ModuleNotFoundError: if transformers is not installed.
+
+    Examples:
+        >>> handle = patch_transformers()
+        >>> handle.undo()
+        >>> handle
+        deformkit's patch is not in force.
     """
     transformers = _import_library("transformers", "transformers")
     marks = (b"class MultiScaleDeformableAttention(", b"def multi_scale_deformable_attention")

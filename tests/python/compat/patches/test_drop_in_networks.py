@@ -73,5 +73,5 @@ def test_resnet50_with_dcn_is_the_same_before_and_after_the_patch():
 def test_the_timing_tool_prints_a_row_for_each_model(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [TOOL, "--turns", "1"])
     runpy.run_path(TOOL, run_name="__main__")
-    rows = [line for line in capsys.readouterr().out.splitlines() if "patch_" in line]
+    rows = [line for line in capsys.readouterr().out.splitlines() if "×3×" in line]
     assert [row.count("→") for row in rows] == [2, 2, 2]
