@@ -1,6 +1,6 @@
 """Counts what the planar kernels' main loops cost in machine code, and fails past a limit.
 
-The counts stand in for a profile where no GPU is at hand. docs/guides/gpu.md explains them.
+The counts stand in for a profile where no GPU is at hand. docs/internals/cuda.md explains them.
 """
 
 import argparse
