@@ -105,6 +105,9 @@ def _set_environment(rehearsal: bool) -> None:
     env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     env["PYTHONUNBUFFERED"] = "1"
     env["PYTHONWARNINGS"] = "error:deformkit runs its slow portable path"
+    # An enabled environment would make torchvision run our kernels. The name is `SUSPENDED` of
+    # deformkit's start_up.py, which cannot be imported before the build.
+    env["_DEFORMKIT_ENABLE_SUSPENDED"] = "1"
     env["CMAKE_GENERATOR"] = "Ninja"
     env["TORCH_CUDA_ARCH_LIST"] = _gpu_architectures() or env.get("TORCH_CUDA_ARCH_LIST", "9.0")
     wish = env.get("DEFORMKIT_CUDA", "AUTO") if rehearsal else "ON"

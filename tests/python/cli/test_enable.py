@@ -1,14 +1,18 @@
 """`enable` and `disable`, in an environment of their own that sees this one's packages."""
 
+import importlib
+import os
 import site
 import subprocess
 import sys
 import textwrap
 import venv
+from unittest import mock
 
 import pytest
 
 from deformkit._cli import enable
+from deformkit._cli.bench import cli as bench
 from deformkit._cli.main import main
 from deformkit.compat._patches.start_up import SUSPENDED
 from support import ROOT
@@ -84,8 +88,17 @@ def test_start_up_imports_next_to_nothing(environment):
 
 def test_the_benchmarks_peers_are_exempt(environment):
     main(["enable"])
-    code = f"import os; os.environ[{SUSPENDED!r}] = '1'; import DCNv3"
-    assert "No module named 'DCNv3'" in environment(code).stderr
+    with mock.patch.dict(os.environ), mock.patch.object(bench, "run"):
+        main(["bench"])
+        assert "No module named 'DCNv3'" in environment("import DCNv3").stderr
+
+
+def test_the_gpu_checks_peers_are_exempt(environment, monkeypatch):
+    main(["enable"])
+    monkeypatch.syspath_prepend(ROOT / "tools/gpu_check")
+    with mock.patch.dict(os.environ):
+        importlib.import_module("main")._set_environment(rehearsal=True)
+        assert "No module named 'DCNv3'" in environment("import DCNv3").stderr
 
 
 def test_the_tool_that_times_patches_starts_from_the_projects_own_kernels(environment):
