@@ -12,7 +12,8 @@ from deformkit._runtime.checks import check_divides
 
 Device = torch.device | str | int | None
 
-# torch.fx keeps each of these as one node.
+# torch.fx keeps each of these as one node. Its wrappers have no default values, for which a branch
+# of `torch.cond` looks under torch.export, so the layers pass every argument.
 torch.fx.wrap("deform_conv1d")
 torch.fx.wrap("deform_conv2d")
 torch.fx.wrap("deform_conv3d")
@@ -94,9 +95,8 @@ class DeformConv1d(DeformConvBase):
     _rank = 1
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        return deform_conv1d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        options = (self.stride, self.padding, self.dilation, mask)
+        return deform_conv1d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
 
 
 class DeformConv2d(DeformConvBase):
@@ -131,9 +131,8 @@ class DeformConv2d(DeformConvBase):
         Raises:
             ArgumentError: if a shape, dtype, device or option does not fit the others.
         """
-        return deform_conv2d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        options = (self.stride, self.padding, self.dilation, mask)
+        return deform_conv2d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
 
 
 class DeformConv3d(DeformConvBase):
@@ -154,6 +153,5 @@ class DeformConv3d(DeformConvBase):
     _rank = 3
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        return deform_conv3d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        options = (self.stride, self.padding, self.dilation, mask)
+        return deform_conv3d(input, offset, self.weight, self.bias, *options, edge_gradient=True)

@@ -132,7 +132,8 @@ def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int
     return source
 
 
-# torch.fx keeps each of these as one node.
+# torch.fx keeps each of these as one node. Its wrappers have no default values, for which a branch
+# of `torch.cond` looks under torch.export, so the layers pass every argument.
 torch.fx.wrap("_checked_guide")
 torch.fx.wrap("deform_conv1d")
 torch.fx.wrap("deform_conv2d")
@@ -272,9 +273,8 @@ class PackedDeformConv1d(_PackedDeformConv):
 
     def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
         offset, mask = self.predictor(_checked_guide(input, guide, 1, self.guide_channels))
-        return deform_conv1d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        options = (self.stride, self.padding, self.dilation, mask)
+        return deform_conv1d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
 
 
 class PackedDeformConv2d(_PackedDeformConv):
@@ -316,9 +316,8 @@ class PackedDeformConv2d(_PackedDeformConv):
             ArgumentError: if a shape does not fit the layer or the other tensor.
         """
         offset, mask = self.predictor(_checked_guide(input, guide, 2, self.guide_channels))
-        return deform_conv2d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        options = (self.stride, self.padding, self.dilation, mask)
+        return deform_conv2d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
 
 
 class PackedDeformConv3d(_PackedDeformConv):
@@ -335,6 +334,5 @@ class PackedDeformConv3d(_PackedDeformConv):
 
     def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
         offset, mask = self.predictor(_checked_guide(input, guide, 3, self.guide_channels))
-        return deform_conv3d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
+        options = (self.stride, self.padding, self.dilation, mask)
+        return deform_conv3d(input, offset, self.weight, self.bias, *options, edge_gradient=True)

@@ -158,6 +158,35 @@ def test_beside_a_patched_torchvision(form, record):
     check_network(model, input, module(input))
 
 
+def test_a_patched_call_of_torchvision_keeps_its_operator():
+    from torchvision.ops import DeformConv2d
+
+    with deformkit.patch_torchvision(), export_as("grid_sample"):
+        _, graph = traced(DeformConv2d(2, 2, 1), (torch.ones(1, 2, 3, 3),) * 2)
+    assert_is_in_form(graph, "torchvision")
+
+
+def test_a_branch_of_torch_cond_takes_the_form_of_each_export():
+    class Branching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.packed = deformkit.PackedDeformConv2d(2, 2, 1)
+            self.plain = deformkit.DeformConv2d(2, 2, 1)
+
+        def forward(self, input):
+            return torch.cond(input.sum() > 0, self.packed, lambda x: self.plain(x, x), (input,))
+
+    model, input = Branching(), torch.rand(1, 2, 3, 4)
+    with export_as("grid_sample"):
+        in_form = torch.export.export(model, (input,))
+    ours = torch.export.export(model, (input,))
+    for program, count in ((in_form, 0), (ours, 2)):
+        graphs = program.graph_module.modules()
+        assert sum(graph.code.count("ops.deformkit") for graph in graphs) == count
+        assert_near(program.module()(input), model.packed(input).double())
+        assert_near(program.module()(-input), model.plain(-input, -input).double())
+
+
 @pytest.mark.parametrize("record", [traced, exported])
 @pytest.mark.parametrize("kind", ["3d", "aggregate", "attention-list"])
 def test_what_torchvision_cannot_express_is_refused(kind, record):
