@@ -88,6 +88,13 @@ def check_length(op: str, name: str, values: Sequence[int], expected: int, meani
 def check_tensor(op: str, name: str, tensor: object, first_name: str, first: Tensor) -> None:
     """Checks for a dense floating-point tensor on the device of the operator's first."""
     if not isinstance(tensor, Tensor):
+        if isinstance(tensor, torch.fx.Proxy):
+            fail(
+                op,
+                f"{name} is a proxy of torch.fx, which cannot trace into this layer. Make it a "
+                "leaf module. For prepare_fx, name its class in "
+                "PrepareCustomConfig().set_non_traceable_module_classes([...]).",
+            )
         found = "None" if tensor is None else f"of type {type(tensor).__name__}"
         fail(op, f"{name} must be a tensor but is {found}. Check the order of the arguments.")
     if tensor.layout != torch.strided or tensor.is_nested:

@@ -8,8 +8,10 @@ from torch import nn
 from torch.ao import quantization
 from torch.ao.nn import quantized
 from torch.ao.quantization import quantize_fx
+from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
 
 from conv_cases import RANKS, layer_input, packed_layer
+from deformkit import ArgumentError, DeformAggregate2d, MultiScaleDeformAttn
 from deformkit.compat.mmcv import ModulatedDeformConv2dPack
 from support import OperatorLog
 
@@ -25,9 +27,9 @@ def around(layer, rank=2):
     return nn.Sequential(conv(4, 4, 1), layer, conv(6, 5, 1)).eval()
 
 
-def quantised_by_fx(model, input, mapping=None):
+def quantised_by_fx(model, input, mapping=None, **options):
     mapping = mapping or quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
-    observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (input,))
+    observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (input,), **options)
     observed(input)
     return quantize_fx.convert_fx(observed)
 
@@ -62,8 +64,39 @@ def test_the_predictor_can_stay_in_floating_point(padding):
     check(model, quantised_by_fx(model, input, mapping), input, 2)
 
 
-def test_eager_quantisation_between_stubs():
-    stubs = quantization.DeQuantStub(), packed_layer(2), quantization.QuantStub()
+class ChannelsLast(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, input):
+        maps = input.permute(0, 2, 3, 1)
+        if isinstance(self.layer, DeformAggregate2d):
+            return self.layer(maps).permute(0, 3, 1, 2)
+        pixels = maps.flatten(1, 2)
+        references = torch.full_like(pixels[:, :, None, :2].dequantize(), 0.5)
+        attended = self.layer(pixels, pixels, references, [(maps.size(1), maps.size(2))])
+        return attended.transpose(1, 2).unsqueeze(3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"), [(DeformAggregate2d, (6, 3)), (MultiScaleDeformAttn, (6, 2, 1))]
+)
+def test_fx_needs_aggregation_and_attention_as_leaves(kind, arguments):
+    model = nn.Sequential(nn.Conv2d(4, 6, 1), ChannelsLast(kind(*arguments)), nn.Conv2d(6, 5, 1))
+    model, input = model.eval(), layer_input(2)
+    with pytest.raises(ArgumentError, match="set_non_traceable_module_classes"):
+        quantised_by_fx(model, input)
+    leaves = PrepareCustomConfig().set_non_traceable_module_classes([kind])
+    check(model, quantised_by_fx(model, input, prepare_custom_config=leaves), input, 2)
+
+
+@pytest.mark.parametrize("has_ordinary_parts", [False, True])
+def test_eager_quantisation_between_stubs(has_ordinary_parts):
+    layer = ModulatedDeformConv2dPack(4, 6, 3) if has_ordinary_parts else packed_layer(2)
+    if has_ordinary_parts:
+        layer.qconfig = None
+    stubs = quantization.DeQuantStub(), layer, quantization.QuantStub()
     body = around(nn.Sequential(*stubs))
     model, input = quantization.QuantWrapper(body).eval(), layer_input(2)
     model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
