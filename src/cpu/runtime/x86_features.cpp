@@ -18,11 +18,14 @@ enum Leaf7Ebx { kAvx2 = 5, kAvx512F = 16, kAvx512Dq = 17, kAvx512Bw = 30, kAvx51
 enum Leaf7Subleaf1Eax { kAvx512Bf16 = 5 };
 enum Xcr0 { kXmm = 1, kYmm = 2, kMasks = 5, kZmmUpperHalves = 6, kZmm16To31 = 7 };
 
+constexpr uint32_t kGenuineIntel = 0x756e6547;
+
 X86Registers read_registers() {
   X86Registers registers;
 #ifdef __x86_64__
   uint32_t unused = 0;
   uint32_t last_subleaf = 0;
+  __get_cpuid(0, &unused, &registers.leaf0_ebx, &unused, &unused);
   __get_cpuid(1, &unused, &unused, &registers.leaf1_ecx, &unused);
   __get_cpuid_count(7, 0, &last_subleaf, &registers.leaf7_ebx, &unused, &unused);
   if (last_subleaf >= 1) __get_cpuid_count(7, 1, &registers.leaf7_1_eax, &unused, &unused, &unused);
@@ -43,7 +46,9 @@ X86Features decode_features(const X86Registers& registers) {
   features.avx512 = features.avx2 &&
                     has_bits(registers.leaf7_ebx, kAvx512F, kAvx512Dq, kAvx512Bw, kAvx512Vl) &&
                     has_bits(registers.xcr0, kMasks, kZmmUpperHalves, kZmm16To31);
-  features.bf16_dot = features.avx512 && has_bits(registers.leaf7_1_eax, kAvx512Bf16);
+  // On Intel's cores vdpbf16ps is reported to do half the work a cycle that float32's FMA does.
+  features.bf16_dot = features.avx512 && has_bits(registers.leaf7_1_eax, kAvx512Bf16) &&
+                      registers.leaf0_ebx != kGenuineIntel;
   return features;
 }
 

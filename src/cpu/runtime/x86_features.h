@@ -9,6 +9,7 @@ namespace deformkit::cpu {
 
 // What the processor answers. A leaf that it lacks is 0.
 struct X86Registers {
+  uint32_t leaf0_ebx = 0;  // The first four letters of the vendor's name.
   uint32_t leaf1_ecx = 0;
   uint32_t leaf7_ebx = 0;
   uint32_t leaf7_1_eax = 0;
@@ -16,9 +17,9 @@ struct X86Registers {
 };
 
 struct X86Features {
-  bool avx2 = false;    // With FMA and F16C.
-  bool avx512 = false;  // All that, and AVX-512 F, DQ, BW and VL.
-  bool bf16_dot = false;
+  bool avx2 = false;      // With FMA and F16C.
+  bool avx512 = false;    // All that, and AVX-512 F, DQ, BW and VL.
+  bool bf16_dot = false;  // Whether it has that instruction, and it beats float32's.
 };
 
 X86Features decode_features(const X86Registers& registers);

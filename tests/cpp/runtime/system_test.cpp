@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -23,7 +24,7 @@ using cpu::X86Registers;
 
 // Every bit is set, but for `bit` of `word`.
 cpu::X86Features features_without(uint32_t X86Registers::*word, int bit) {
-  X86Registers registers{~0U, ~0U, ~0U, ~0U};
+  X86Registers registers{~0U, ~0U, ~0U, ~0U, ~0U};
   registers.*word &= ~(1U << bit);
   return cpu::decode_features(registers);
 }
@@ -46,6 +47,16 @@ TEST(X86Features, ASetNeedsEachOfItsExtensionsAndItsRegistersSaved) {
   const auto features = features_without(&X86Registers::leaf7_1_eax, 5);
   EXPECT_TRUE(features.avx512 && !features.bf16_dot);
   EXPECT_TRUE(features_without(&X86Registers::leaf7_1_eax, 4).bf16_dot);
+}
+
+TEST(X86Features, IntelMultipliesBFloat16InFloat32) {
+  const auto takes_dot_products = [](const char* vendor) {
+    X86Registers registers{0, ~0U, ~0U, ~0U, ~0U};
+    std::memcpy(&registers.leaf0_ebx, vendor, sizeof(registers.leaf0_ebx));
+    return cpu::decode_features(registers).bf16_dot;
+  };
+  EXPECT_FALSE(takes_dot_products("GenuineIntel"));
+  EXPECT_TRUE(takes_dot_products("AuthenticAMD"));
 }
 
 Caches macos_caches(std::map<std::string, int64_t> values) {

@@ -19,8 +19,9 @@ def _cpu_field(*names: str) -> str:
 
 
 def has_bfloat16_dot_product() -> bool:
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(
-        _cpu_field("flags", "Features").split()
+    """One that the kernels use."""
+    return (
+        "avx512_bf16" in _cpu_field("flags").split() and _cpu_field("vendor_id") != "GenuineIntel"
     )
 
 
