@@ -17,7 +17,8 @@ target_sources(deformkit PRIVATE
   runtime/x86_features.cpp
   simple.cpp)
 
-set(kernel_sources conv/kernels/tasks.cpp gather/kernels/tasks.cpp)
+set(kernel_sources conv/kernels/pixel_tasks.cpp conv/kernels/tasks.cpp conv/kernels/transfer.cpp
+                   gather/kernels/tasks.cpp)
 
 # Compiles the kernels once more, into a namespace of their own.
 function(deformkit_add_kernels name enumerator)
@@ -41,13 +42,13 @@ endfunction()
 deformkit_add_kernels(baseline kBaseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(deformkit PRIVATE DEFORMKIT_X86_KERNELS)
-  deformkit_add_kernels(avx2 kAvx2 -mavx2 -mfma)
+  deformkit_add_kernels(avx2 kAvx2 -mavx2 -mfma -mf16c)
   # For tests alone: QEMU does not run AVX-512, so its vectors are built from AVX2's.
   if(DEFORMKIT_SIMULATE_AVX512)
     target_compile_definitions(deformkit PRIVATE DEFORMKIT_SIMULATE_AVX512)
     deformkit_add_kernels(avx512 kAvx512 -mavx2 -mfma -O1 -Wno-psabi -DDEFORMKIT_SIMULATE_AVX512)
   else()
-    deformkit_add_kernels(avx512 kAvx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma
+    deformkit_add_kernels(avx512 kAvx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma -mf16c
                           -mprefer-vector-width=512)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")

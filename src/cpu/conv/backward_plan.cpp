@@ -46,21 +46,18 @@ void size_rounds(BackwardPlan& plan) {
   plan.shares_offsets = plan.wants_coordinates() && !aligned;
   plan.spills = plan.wanted.input && plan.bands > 1;
 
-  const int64_t sum_bytes = plan.wants_coordinates() ? plan.part_offset_groups * shape.taps() *
-                                                           (shape.rank + 1) * plan.real_bytes
-                                                     : 0;
+  const bool has_sums = plan.wants_coordinates() && plan.route != Route::kPixelLanes;
+  const int64_t sum_bytes =
+      has_sums ? plan.part_offset_groups * shape.taps() * (shape.rank + 1) * plan.real_bytes : 0;
   const int64_t spill_bytes = plan.spills ? spill_bytes_per_pixel(plan) : 0;
   const int64_t fitting =
       larger(plan.machine.round_bytes / larger(sum_bytes + spill_bytes, 1), kPixelGranule);
 
-  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
-  const int64_t outputs = shape.group_outputs();
-  planning::choose_tile(plan, kPanelDepth,
-                        dense ? outputs : padded_width(plan.channels.strip(0).lanes) * outputs,
-                        fitting);
+  planning::choose_tile(plan, kPanelDepth, shape.group_outputs(), fitting);
   plan.round_pixels = band_pixels(plan);
   if (plan.spills || plan.shares_offsets) {
-    plan.round_pixels = smaller(plan.round_pixels, fitting / plan.tile_pixels * plan.tile_pixels);
+    plan.round_pixels =
+        smaller(plan.round_pixels, larger(fitting / plan.tile_pixels, 1) * plan.tile_pixels);
   }
   plan.sum_stride = plan.shares_offsets ? round_up(plan.round_pixels, kPixelGranule) + kPixelGranule
                                         : plan.tile_pixels;
@@ -79,7 +76,7 @@ void reserve_workspace(BackwardPlan& plan) {
   WorkspaceLayout layout;
   WorkspaceLayout worker;
   planning::reserve_shared(plan, layout, worker, plan.reads_input() ? positions : 0,
-                           plan.reads_weight() ? weights : 0);
+                           plan.reads_weight() && plan.route != Route::kUnpacked ? weights : 0);
   plan.gradient_regions = {
       .planes =
           layout.add({plan.channels.columns(), plan.wanted.input ? positions : 0, real}).start,
@@ -89,7 +86,7 @@ void reserve_workspace(BackwardPlan& plan) {
       .spills = layout.add({plan.tasks(), plan.spill_bytes}).start};
   const int64_t paired_pixels = plan.bf16_dot ? plan.tile_pixels : 0;
   plan.gradient_worker_regions = {
-      .panel = worker.add({plan.tile_pixels, plan.panel_stride, real}).start,
+      .panel = worker.add({plan.panel_rows(), plan.panel_stride, real}).start,
       .dots = worker.add({plan.table_taps, plan.shape.corners(), plan.tile_pixels, real}).start,
       .column_pairs = worker.add({paired_pixels, plan.tile_stride, real}).start,
       .row_pairs = worker.add({paired_pixels / 2, plan.tile_stride, real}).start};
@@ -162,7 +159,9 @@ class BestPlan {
 void consider_splits(BackwardPlan plan, BestPlan& best) {
   const int64_t strips = plan.channels.strips();
   const int64_t most_bands =
-      ceil_div(plan.staged.images * plan.shape.output_pixels(), kPixelGranule);
+      plan.route == Route::kUnpacked
+          ? 1
+          : ceil_div(plan.staged.images * plan.shape.output_pixels(), kPixelGranule);
   // First give each worker one task. Try each number of bands, with as many parts as then fit.
   for (int64_t parts = 1; parts <= plan.workers; ++parts) {
     const int64_t bands = plan.workers / parts;
@@ -188,14 +187,16 @@ void consider_splits(BackwardPlan plan, BestPlan& best) {
 }  // namespace
 
 BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
-                           const Machine& machine) {
-  BackwardPlan plan{planning::start(shape, machine, 3, 2), wanted};
+                           const Machine& machine, std::optional<Route> route) {
+  BackwardPlan plan{planning::start(shape, machine, planning::Pass::kBackward, route), wanted};
   const ProductKind product_kind = plan.channels.product_kind();
   BestPlan best(scratch_allowance(plan));
-  const int64_t widest =
-      product_kind == ProductKind::kDense
-          ? kWidestBlock
-          : std::bit_ceil(static_cast<std::uint64_t>(larger(plan.channels.strip(0).lanes, 4)));
+  const Strip largest = plan.channels.strip(0);
+  const bool dense = product_kind == ProductKind::kDense;
+  const int64_t largest_lanes = larger((dense ? largest.runs : 1) * largest.lanes, 4);
+  const int64_t widest = dense && plan.route != Route::kUnpacked
+                             ? kWidestBlock
+                             : std::bit_ceil(static_cast<std::uint64_t>(largest_lanes));
   for (int64_t lanes = widest; lanes >= 4; lanes /= 2) {
     plan.channels = ChannelLayout(shape, product_kind, lanes);
     consider_splits(plan, best);

@@ -1,5 +1,7 @@
 #include "cpu/conv/driver.h"
 
+#include <algorithm>
+
 #include "cpu/conv/kernels.h"
 #include "cpu/runtime/dispatch.h"
 #include "cpu/runtime/scheduler.h"
@@ -106,6 +108,8 @@ void run_pass(const BackwardPlan& plan, const ConvCall& call, Workspace workspac
                   pixel_tensor(gradients.offset),     pixel_tensor(gradients.mask),
                   weight_tensor(gradients.weight),    weight_tensor(gradients.bias)};
   const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
+  std::fill_n(reinterpret_cast<double*>(job.workspace + plan.gradient_regions.bias),
+              plan.bands * plan.shape.out_channels, 0.0);
   // An empty batch is one empty chunk, which leaves the parameters' gradients at zero.
   for (int64_t image = 0; image < larger(plan.shape.batch, 1); image += plan.staged.images) {
     job.images = chunk_at(plan, image);

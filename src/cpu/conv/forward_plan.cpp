@@ -14,18 +14,25 @@ constexpr int64_t kMostPartOutputs = 768;
 // Strips of different weight groups share only their samples' positions. A part is enough of them
 // to pay for locating those, and few enough for their planes' rows to stay in L2.
 constexpr int64_t kPartChannels = 128;
+// With pixels in the lanes they share even less.
+constexpr int64_t kPixelLanePartChannels = 16;
 
 // This holds all taps of a 3x3 kernel. Sampling them together gains more than a panel in L1 would.
 constexpr int64_t kLanewisePanelDepth = 9 * kWidestBlock;
 
 void split_channels(ForwardPlan& plan) {
   const Strip strip = plan.channels.strip(0);
-  plan.part_strips = ceil_div(kPartChannels, strip.runs * strip.lanes);
+  // A part has whole weight groups, which are several strips only on Route::kUnpacked.
+  const int64_t unit = larger(plan.channels.strips() / plan.shape.groups, 1);
+  const int64_t units = plan.channels.strips() / unit;
+  const int64_t channels =
+      plan.route == Route::kPixelLanes ? kPixelLanePartChannels : kPartChannels;
   plan.part_outputs = plan.shape.group_outputs();
   const int64_t tiles = ceil_div(plan.staged.images * plan.shape.output_pixels(), kEfficientTile);
   const int64_t wanted_parts = ceil_div(plan.workers, tiles);
-  plan.part_strips = smaller(plan.part_strips, larger(plan.channels.strips() / wanted_parts, 1));
-  plan.part_strips = ceil_div(plan.channels.strips(), plan.strip_parts());
+  const int64_t part_units =
+      smaller(ceil_div(channels, unit * strip.runs * strip.lanes), larger(units / wanted_parts, 1));
+  plan.part_strips = unit * ceil_div(units, ceil_div(units, part_units));
   if (plan.channels.product_kind() == ProductKind::kLanewise) return;
 
   // Each part of the outputs samples the input again, so there are as few as will do.
@@ -36,43 +43,46 @@ void split_channels(ForwardPlan& plan) {
   plan.part_outputs = ceil_div(microtiles, smaller(parts, microtiles)) * plan.microtile_lanes;
 }
 
+// If the largest tile is whole vectors or whole microtiles, the others are cut to be so too.
+int64_t pixel_unit(const ForwardPlan& plan) {
+  if (plan.route == Route::kPixelLanes) return kPixelGranule;
+  return plan.tile_pixels % kMicrotileRows == 0 ? kMicrotileRows : 1;
+}
+
 }  // namespace
 
 ForwardTasks::ForwardTasks(const ForwardPlan& plan, int64_t chunk_pixels)
     : plan_(plan), pixels_(chunk_pixels), tiles_(ceil_div(chunk_pixels, plan.tile_pixels)) {
   // Every worker should get as many tasks, unless one more would cost it only 3%.
   if (count() >= int64_t{32} * plan.workers) return;
-  const int64_t most_tiles = larger(ceil_div(pixels_, kMicrotileRows), tiles_);
+  const int64_t most_tiles =
+      larger(ceil_div(pixels_, larger(pixel_unit(plan), kMicrotileRows)), tiles_);
   tiles_ = smaller(round_up(count(), plan.workers) / plan.parts(), most_tiles);
 }
 
 ForwardTask ForwardTasks::at(int64_t index) const {
   const int64_t part = index / tiles_;
-  // If the largest tile is whole microtiles, the others are cut to be so too.
-  const int64_t unit = plan_.tile_pixels % kMicrotileRows == 0 ? kMicrotileRows : 1;
+  const int64_t unit = pixel_unit(plan_);
   const Range units = even_part(ceil_div(pixels_, unit), tiles_, index % tiles_);
   return {{units.begin * unit, smaller(units.end * unit, pixels_)},
           sized_part(plan_.channels.strips(), plan_.part_strips, part / plan_.output_parts()),
           sized_part(plan_.shape.group_outputs(), plan_.part_outputs, part % plan_.output_parts())};
 }
 
-ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine) {
-  ForwardPlan plan{planning::start(shape, machine, 1, 1)};
+ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
+                         std::optional<Route> route) {
+  ForwardPlan plan{planning::start(shape, machine, planning::Pass::kForward, route)};
   split_channels(plan);
-  if (plan.channels.product_kind() == ProductKind::kDense) {
-    planning::choose_tile(plan, plan.resident_steps, plan.part_outputs);
-  } else {
-    const int64_t lanes = padded_width(plan.channels.strip(0).lanes) * shape.group_outputs();
-    planning::choose_tile(plan, kLanewisePanelDepth, lanes);
-    plan.sums_at_once = shape.group_outputs() == 1;
-    if (plan.sums_at_once) plan.panel_stride = 0;
-  }
+  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
+  planning::choose_tile(plan, dense ? plan.resident_steps : kLanewisePanelDepth, plan.part_outputs);
+  plan.sums_at_once = plan.route == Route::kPacked && !dense && shape.group_outputs() == 1;
+  if (plan.sums_at_once) plan.panel_stride = 0;
 
   WorkspaceLayout layout;
   WorkspaceLayout worker;
   planning::reserve_shared(plan, layout, worker, plan.staged.plane_positions,
                            plan.forward_weight_elements());
-  plan.bias_region = worker.add({plan.tile_stride, plan.real_bytes}).start;
+  plan.bias_region = worker.add({round_up(plan.tile_outputs, plan.lanes), plan.real_bytes}).start;
   planning::reserve_workers(plan, layout, worker);
   planning::check_workspace_size(plan);
   return plan;

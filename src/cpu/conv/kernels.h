@@ -24,6 +24,10 @@ struct ConvJob {
   Range images;  // The chunk that is staged.
 };
 
+DEFORMKIT_INLINE std::byte* worker_scratch(const ConvPlan& plan, const ConvJob& job, int worker) {
+  return job.workspace + plan.regions.workers + worker * plan.worker_bytes;
+}
+
 struct ForwardJob : ConvJob {
   const ForwardPlan* plan;
   WeightTensor bias;

@@ -18,6 +18,9 @@ struct StridedMatrix {
   DEFORMKIT_INLINE StridedMatrix transposed() const {
     return {data, dtype, column_stride, row_stride};
   }
+  DEFORMKIT_INLINE StridedMatrix moved_by(int64_t elements) const {
+    return {data + elements * element_size(dtype), dtype, row_stride, column_stride};
+  }
 };
 
 // The caller's tensors reach the kernels through one pointer type, whether read or written.

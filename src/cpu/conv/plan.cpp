@@ -14,6 +14,14 @@ constexpr int64_t kTileUnit = 48;
 // With the panels and a round's lists, these keep a worker's scratch within 2 MiB.
 constexpr int64_t kMostTileBytes = 320 * kKiB;
 constexpr int64_t kMostTableBytes = 256 * kKiB;
+constexpr int64_t kMostUnpackedPanelBytes = 256 * kKiB;
+
+// A panel holds all taps of at least four channels.
+constexpr int64_t kMostUnpackedTaps = 64;
+
+// With more outputs, tiles get too short for sums along the pixels.
+constexpr int64_t kMostPixelLaneOutputs = 128;
+constexpr int64_t kLongestPixelLaneTile = 512;
 
 // Rows a power of two apart fall into the same few cache sets; an odd number of lines avoids that.
 int64_t skewed(const ConvPlan& plan, int64_t elements) {
@@ -43,6 +51,106 @@ void choose_product_kind(ConvPlan& plan) {
   }
 }
 
+int64_t batch_pixels(const ConvShape& shape) { return shape.batch * shape.output_pixels(); }
+
+// An offset group must be one block: channels of one weight group, or one channel of each.
+bool can_have_pixel_lanes(const ConvShape& shape) {
+  return shape.offset_group_channels() <= kWidestPixelBlock &&
+         (shape.group_inputs() == 1 || shape.group_inputs() % shape.offset_group_channels() == 0) &&
+         shape.group_outputs() <= kMostPixelLaneOutputs;
+}
+
+// A backward pass writes grad_weight from one tile, which must then hold the whole batch.
+bool can_go_unpacked(const ConvPlan& plan, planning::Pass pass) {
+  const ConvShape& shape = plan.shape;
+  if (shape.taps() > kMostUnpackedTaps || shape.batch == 0) return false;
+  if (pass == planning::Pass::kForward) return true;
+  const int64_t pixels = round_up(batch_pixels(shape), kPixelGranule);
+  return plan.staged.images == shape.batch && pixels <= 2 * kTileUnit &&
+         pixels * skewed(plan, shape.group_outputs()) * plan.real_bytes <= kMostTileBytes;
+}
+
+Route best_route(const ConvPlan& plan, planning::Pass pass) {
+  const ConvShape& shape = plan.shape;
+  const int64_t pixels = batch_pixels(shape);
+  // The limits are where the routes' times were measured to cross.
+  if (can_have_pixel_lanes(shape) && pixels >= 32 * padded_width(shape.offset_group_channels())) {
+    return Route::kPixelLanes;
+  }
+  if (!plan.packs_by_depth()) return Route::kPacked;
+  const bool forward = pass == planning::Pass::kForward;
+  const bool few_outputs =
+      forward && 4 * shape.group_outputs() <= plan.lanes && shape.group_inputs() >= plan.lanes;
+  const bool few_pixels =
+      pixels <= 2 * kTileUnit && pixels * (forward ? 12 : 4) <= shape.group_inputs() * shape.taps();
+  return few_outputs || few_pixels ? Route::kUnpacked : Route::kPacked;
+}
+
+// A few pixels are one tile. Only a forward pass with few outputs comes with more.
+int64_t unpacked_tile_pixels(const ConvShape& shape) {
+  const int64_t all = round_up(batch_pixels(shape), kPixelGranule);
+  return all <= 2 * kTileUnit ? all : kTileUnit;
+}
+
+// The panel is read once for every few outputs, so it should stay in L1. But a strip is also how
+// much of a row of weights is read in one go, which should be a widest block at least.
+int64_t unpacked_strip_channels(const ConvPlan& plan) {
+  const int64_t channel_bytes = plan.shape.taps() * plan.real_bytes;
+  const int64_t in_l1 = plan.machine.l1_bytes / (channel_bytes * batch_pixels(plan.shape));
+  const int64_t rows = unpacked_tile_pixels(plan.shape) + kUnpackedRows;
+  const int64_t most = kMostUnpackedPanelBytes / (channel_bytes * rows);
+  return static_cast<int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(smaller(larger(in_l1, kWidestBlock), most))));
+}
+
+void take_route(ConvPlan& plan, Route route, planning::Pass pass) {
+  const ConvShape& shape = plan.shape;
+  if (route == Route::kPixelLanes && can_have_pixel_lanes(shape)) {
+    const bool dense = shape.group_inputs() >= shape.offset_group_channels();
+    plan.channels =
+        ChannelLayout(shape, dense ? ProductKind::kDense : ProductKind::kLanewise, kSizeLimit);
+    plan.route = route;
+  } else if (route == Route::kUnpacked && can_go_unpacked(plan, pass)) {
+    plan.channels = ChannelLayout(shape, ProductKind::kDense, unpacked_strip_channels(plan));
+    plan.route = route;
+  }
+}
+
+// The rows of a tile, and those of the offsets and masks, should be long runs of memory.
+void choose_pixel_lane_tile(ConvPlan& plan, int64_t most_pixels) {
+  // A deep panel saves passes over the tile, which matters only if that has many outputs.
+  plan.panel_depth = plan.shape.group_outputs() > 4 ? kWidestBlock : 16;
+  const int64_t pixel_bytes = (plan.tile_outputs + plan.panel_depth) * plan.real_bytes;
+  const int64_t fitting = smaller(plan.machine.l2_bytes / 4, kMostTileBytes) / pixel_bytes;
+  const int64_t pixels = std::min({fitting, kLongestPixelLaneTile, most_pixels,
+                                   round_up(batch_pixels(plan.shape), kPixelGranule)});
+  const int64_t unit =
+      pixels >= plan.microtile_lanes ? larger(plan.microtile_lanes, kPixelGranule) : kPixelGranule;
+  plan.tile_pixels = larger(pixels / unit * unit, kPixelGranule);
+  plan.panel_stride = plan.tile_stride = skewed(plan, plan.tile_pixels);
+  plan.table_taps = smaller(plan.shape.taps(), 16);
+}
+
+const char* kernel_name(const ConvPlan& plan) {
+  if (plan.route == Route::kPixelLanes) return "pixel-lane";
+  if (plan.route == Route::kUnpacked) return "unpacked";
+  return plan.packs_by_depth() ? "dense" : "lanewise";
+}
+
+std::string reason(const ConvPlan& plan) {
+  const ConvShape& shape = plan.shape;
+  if (plan.route == Route::kPixelLanes) {
+    return concat("an offset group fills only ", shape.offset_group_channels(), " of a vector's ",
+                  plan.lanes, " lanes, so they hold pixels");
+  }
+  if (plan.route == Route::kUnpacked) {
+    return concat("packing the weights does not pay for ", batch_pixels(shape),
+                  " pixels and groups of ", shape.group_outputs(), " outputs");
+  }
+  return plan.packs_by_depth() ? "each weight group is one matrix product"
+                               : "the weight groups are small, so each lane serves another";
+}
+
 bool fits_narrow_index(const ConvPlan& plan) {
   constexpr int64_t kLimit = int64_t{1} << 29;
   return plan.staged.plane_positions < kLimit &&
@@ -58,12 +166,13 @@ Range ConvPlan::offset_groups_of(Range strips) const {
 }
 
 int64_t ConvPlan::forward_weight_elements() const {
+  if (route == Route::kUnpacked) return 0;
   const Strip end = channels.strip(channels.strips());
-  return channels.product_kind() == ProductKind::kDense ? by_depth_offset(end)
-                                                        : by_output_offset(end);
+  return packs_by_depth() ? by_depth_offset(end) : by_output_offset(end);
 }
 
 int64_t ConvPlan::weight_tasks() const {
+  if (route == Route::kUnpacked) return 0;
   return channels.strips() * ceil_div(shape.group_outputs(), weight_task_outputs());
 }
 
@@ -94,14 +203,15 @@ StripCost strip_cost(const ConvPlan& plan) {
   return {samples * sampling, samples * multiply};
 }
 
-ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int64_t plane_sets) {
+ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
+               std::optional<Route> forced) {
+  const double work = pass == Pass::kForward ? 1 : 3;
+  const int64_t plane_sets = pass == Pass::kForward ? 1 : 2;
   ConvPlan plan{.shape = shape, .machine = machine};
   plan.real_bytes = shape.dtype == DType::kFloat64 ? 8 : 4;
   plan.lanes = vector_bytes(machine.isa) / plan.real_bytes;
   plan.microtile_lanes = plan.lanes * microtile_vectors(machine.isa);
   choose_product_kind(plan);
-  plan.bf16_dot = machine.bf16_dot && shape.dtype == DType::kBFloat16 &&
-                  plan.channels.product_kind() == ProductKind::kDense;
 
   const auto pixels = static_cast<double>(shape.batch * shape.output_pixels());
   const double copies = static_cast<double>(shape.batch * shape.input_pixels()) *
@@ -110,6 +220,8 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int6
   const int64_t chunk_bytes = machine.chunk_bytes * ceil_div(plan.workers, 8);
   const int64_t position_bytes = plan.channels.columns() * plan.real_bytes * plane_sets;
   plan.staged = make_staged_layout(shape, chunk_bytes / position_bytes);
+  take_route(plan, forced.value_or(best_route(plan, pass)), pass);
+  plan.bf16_dot = machine.bf16_dot && shape.dtype == DType::kBFloat16 && plan.packs_by_depth();
   plan.streams_weights = plan.forward_weight_elements() > 2 * machine.l2_bytes / plan.real_bytes;
   plan.narrow_index = fits_narrow_index(plan);
   // Two thirds of L1: the other operand and the sums pass through the rest.
@@ -120,17 +232,24 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int6
   return plan;
 }
 
-void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes, int64_t most_pixels) {
-  plan.panel_depth = panel_depth;
-  plan.panel_stride = skewed(plan, panel_depth);
-  plan.tile_stride = skewed(plan, tile_lanes);
+void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t outputs, int64_t most_pixels) {
+  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
+  const Strip strip = plan.channels.strip(0);
+  plan.tile_outputs = dense ? outputs : padded_width(strip.lanes) * outputs;
+  if (plan.route == Route::kPixelLanes) return choose_pixel_lane_tile(plan, most_pixels);
+  plan.panel_depth = plan.route == Route::kUnpacked ? strip.depth() : panel_depth;
+  plan.panel_stride = skewed(plan, plan.panel_depth);
+  plan.tile_stride = skewed(plan, plan.tile_outputs);
   const int64_t fitting =
       smaller(plan.machine.l2_bytes / 2, kMostTileBytes) / (plan.tile_stride * plan.real_bytes);
-  // A dense tile is taller, to use each weight more often. Taller still measured no faster.
-  const int64_t best =
-      plan.channels.product_kind() == ProductKind::kDense ? 2 * kTileUnit : kTileUnit;
+  // A dense tile is taller, to use each weight more often. Taller still measured faster only where
+  // the product is so narrow that a tile's set-up counts.
+  const int64_t best = (dense ? (outputs <= plan.lanes ? 4 : 2) : 1) * kTileUnit;
   const int64_t pixels = std::min({fitting, best, most_pixels});
   plan.tile_pixels = pixels >= kTileUnit ? pixels / kTileUnit * kTileUnit : kPixelGranule;
+  if (plan.route == Route::kUnpacked) {
+    plan.tile_pixels = unpacked_tile_pixels(plan.shape);
+  }
   const int64_t tap_bytes = plan.tile_pixels * (plan.table_rows() * plan.real_bytes + 8);
   plan.table_taps = std::clamp(kMostTableBytes / tap_bytes, int64_t{1}, plan.shape.taps());
 }
@@ -142,12 +261,18 @@ void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& wo
   plan.regions.scheduler = layout.add({plan.workers, Scheduler::kBytesPerWorker}).start;
   plan.regions.planes = layout.add({plan.channels.columns(), plane_positions, real}).start;
   plan.regions.weights = layout.add({weight_elements, real}).start;
+  const bool pixel_lanes = plan.route == Route::kPixelLanes;
+  const int64_t reordered_rows = plan.route == Route::kUnpacked ? pixels + kUnpackedRows : 0;
   plan.worker_regions = {
       .origins = worker.add({plan.shape.rank + 1, pixels, sizeof(int64_t)}).start,
-      .table = worker.add({plan.table_taps, plan.table_rows(), pixels, real}).start,
-      .positions = worker.add({plan.table_taps, pixels, sizeof(int64_t)}).start,
-      .panel = worker.add({pixels, plan.panel_stride, real}).start,
-      .tile = worker.add({pixels, plan.tile_stride, real}).start};
+      .table = worker
+                   .add({plan.table_taps, pixel_lanes ? plan.shape.rank + 1 : plan.table_rows(),
+                         pixels, real})
+                   .start,
+      .positions = worker.add({pixel_lanes ? 0 : plan.table_taps, pixels, sizeof(int64_t)}).start,
+      .panel = worker.add({plan.panel_rows(), plan.panel_stride, real}).start,
+      .reordered = worker.add({reordered_rows, plan.panel_stride, real}).start,
+      .tile = worker.add({pixel_lanes ? plan.tile_outputs : pixels, plan.tile_stride, real}).start};
 }
 
 void reserve_workers(ConvPlan& plan, WorkspaceLayout& layout, const WorkspaceLayout& worker) {
@@ -164,17 +289,16 @@ void check_workspace_size(const ConvPlan& plan) {
 }
 
 std::string describe(const ConvPlan& plan, const std::string& tasks) {
-  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
   const Strip strip = plan.channels.strip(0);
   const char* arithmetic = plan.real_bytes == 8 ? "float64" : "float32";
-  return concat(dense ? "dense" : "lanewise", " kernel, ", isa_name(plan.machine.isa), ", ",
+  return concat(kernel_name(plan), " kernel, ", isa_name(plan.machine.isa), ", ",
                 plan.bf16_dot ? "bfloat16 dot products" : arithmetic, ", ", plan.workers, " of ",
-                plan.machine.threads, " threads\n  tile: up to ", plan.tile_pixels, " pixels x ",
-                plan.panel_depth, " samples deep (L1 ", plan.machine.l1_bytes / kKiB, " KiB, L2 ",
-                plan.machine.l2_bytes / kKiB, " KiB)\n  channels: ", plan.channels.strips(), " x ",
-                strip.runs * strip.lanes, ", sampled ", smaller(strip.lanes, kWidestBlock),
-                " at a time\n  tasks: ", tasks, ", for ", plan.staged.images,
-                plan.staged.images == 1 ? " image" : " images",
+                plan.machine.threads, " threads\n  because ", reason(plan), "\n  tile: up to ",
+                plan.tile_pixels, " pixels x ", plan.panel_depth, " samples deep (L1 ",
+                plan.machine.l1_bytes / kKiB, " KiB, L2 ", plan.machine.l2_bytes / kKiB,
+                " KiB)\n  channels: ", plan.channels.strips(), " x ", strip.runs * strip.lanes,
+                ", sampled ", smaller(strip.lanes, kWidestBlock), " at a time\n  tasks: ", tasks,
+                ", for ", plan.staged.images, plan.staged.images == 1 ? " image" : " images",
                 " at a time\n  scratch: ", ceil_div(plan.workspace_bytes, kKiB), " KiB");
 }
 

@@ -18,6 +18,7 @@
 // A *worker* is a thread with its own scratch, and a *task* is the unit of work that it takes.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "cpu/conv/channel_layout.h"
@@ -30,11 +31,29 @@ namespace deformkit::cpu {
 // instruction set.
 inline constexpr int64_t kPixelGranule = 16;
 
+// What a pass keeps in its vector lanes, and how it holds the weights.
+enum class Route {
+  // Channels in the lanes, and packed weights.
+  kPacked,
+  // For offset groups of a few channels, which would leave most of those lanes empty. Panels and
+  // tiles are transposed: their rows run along the pixels.
+  kPixelLanes,
+  // For few pixels, on which packing would take longer than multiplying, and for few outputs, which
+  // packing would pad. The weights are read from the caller's tensor.
+  kUnpacked,
+};
+
+// The most channels in an offset group on Route::kPixelLanes.
+inline constexpr int kWidestPixelBlock = 4;
+// How many outputs' weights Route::kUnpacked takes at once: whole microtiles of both its products.
+inline constexpr int64_t kUnpackedRows = 24;
+
 // What both passes share. Sizes count elements of the *compute type*, which is float64 for float64
 // tensors and float32 for all others. The kernels call that type `Real`.
 struct ConvPlan {
   ConvShape shape;
   Machine machine;
+  Route route = Route::kPacked;
   ChannelLayout channels;
   StagedLayout staged;
   int workers = 1;
@@ -49,12 +68,13 @@ struct ConvPlan {
 
   int64_t tile_pixels = 0;   // The most pixels in a tile. It is a multiple of kPixelGranule.
   int64_t table_taps = 0;    // How many taps the sample table holds at once.
-  int64_t panel_depth = 0;   // The most columns in a panel. It is a multiple of kWidestBlock.
+  int64_t panel_depth = 0;   // The most columns in a panel. It is whole blocks.
   int64_t panel_stride = 0;  // The distance between a panel's rows.
   // How many terms a product sums before it moves on, so that their vectors stay in L1.
   int64_t resident_steps = 0;
-  // The distance between the pixels of a tile of outputs, or of their gradients.
-  int64_t tile_stride = 0;
+  // The most outputs, or their gradients, that a tile holds for a pixel.
+  int64_t tile_outputs = 0;
+  int64_t tile_stride = 0;  // The distance between a tile's rows.
 
   // Byte offsets in the workspace.
   struct {
@@ -62,13 +82,22 @@ struct ConvPlan {
   } regions = {};
   // Byte offsets in one worker's share of `regions.workers`.
   struct {
-    int64_t origins, table, positions, panel, tile;
+    int64_t origins, table, positions, panel, reordered, tile;
   } worker_regions = {};
   int64_t worker_bytes = 0;
   int64_t workspace_bytes = 0;
 
   // Rows in a table of samples for each tap: offsets, mask, presence and corner weights.
   DEFORMKIT_INLINE int64_t table_rows() const { return shape.rank + 2 + shape.corners(); }
+
+  DEFORMKIT_INLINE int64_t panel_rows() const {
+    return route == Route::kPixelLanes ? panel_depth : tile_pixels;
+  }
+
+  // Whether the forward pass's weights, and the sums of their gradient, are packed by depth.
+  DEFORMKIT_INLINE bool packs_by_depth() const {
+    return route == Route::kPacked && channels.product_kind() == ProductKind::kDense;
+  }
 
   // Where a strip's weights start, in either packed layout (see kernels/weights.h).
   DEFORMKIT_INLINE int64_t by_depth_offset(const Strip& strip) const {
@@ -187,10 +216,12 @@ struct SpilledSample {
   int64_t width;
 };
 
-// Both throw Error if the workspace would exceed kSizeLimit.
-ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine);
+// Both throw Error if the workspace would exceed kSizeLimit. Tests give a `route`, which is then
+// taken wherever it can serve the shape, however slowly.
+ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
+                         std::optional<Route> route = {});
 BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
-                           const Machine& machine);
+                           const Machine& machine, std::optional<Route> route = {});
 
 std::string describe(const ForwardPlan& plan);
 std::string describe(const BackwardPlan& plan);
@@ -205,12 +236,15 @@ struct StripCost {
 };
 StripCost strip_cost(const ConvPlan& plan);
 
-// Makes the choices that do not depend on the tasks, with the largest strips. A pass does `work`
-// times the forward pass's work, and stages `plane_sets` copies of each image.
-ConvPlan start(const ConvShape& shape, const Machine& machine, double work, int64_t plane_sets);
+enum class Pass { kForward, kBackward };
 
-// Sets the table, panel and tile sizes, for a tile of `tile_lanes` outputs.
-void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t tile_lanes,
+// Makes the choices that do not depend on the tasks, with the largest strips.
+ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
+               std::optional<Route> forced);
+
+// Sets the table, panel and tile sizes, for a tile of a group's `outputs`. Only Route::kPacked
+// takes the `panel_depth` that is given.
+void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t outputs,
                  int64_t most_pixels = kSizeLimit);
 
 void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& worker,

@@ -1,6 +1,12 @@
 // Loads and stores that convert between a tensor's element type and the compute type.
 #pragma once
 
+#if defined(__F16C__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #include "cpu/simd/vectors.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
@@ -21,6 +27,67 @@ DEFORMKIT_INLINE void with_elements(std::byte* data, DType dtype, Use&& use) {
   use(reinterpret_cast<Real*>(data));
 }
 
+// The processor's own conversions of float16, for the vector widths that it has them in.
+template <int Lanes>
+struct Float16Instructions {};
+
+// NOLINTBEGIN(portability-simd-intrinsics)
+#if defined(__F16C__)
+template <>
+struct Float16Instructions<4> {
+  static DEFORMKIT_INLINE Vec<float, 4> widen(const Float16* from) {
+    return _mm_cvtph_ps(_mm_loadu_si64(from));
+  }
+  static DEFORMKIT_INLINE void narrow(Float16* to, Vec<float, 4> values) {
+    _mm_storeu_si64(to, _mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+template <>
+struct Float16Instructions<8> {
+  static DEFORMKIT_INLINE Vec<float, 8> widen(const Float16* from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+  static DEFORMKIT_INLINE void narrow(Float16* to, Vec<float, 8> values) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                     _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+#elif defined(__aarch64__)
+template <>
+struct Float16Instructions<4> {
+  static DEFORMKIT_INLINE Vec<float, 4> widen(const Float16* from) {
+    const auto bits = load<4>(reinterpret_cast<const std::uint16_t*>(from));
+    return __builtin_bit_cast(Vec<float, 4>, vcvt_f32_f16(__builtin_bit_cast(float16x4_t, bits)));
+  }
+  static DEFORMKIT_INLINE void narrow(Float16* to, Vec<float, 4> values) {
+    const float16x4_t halves = vcvt_f16_f32(__builtin_bit_cast(float32x4_t, values));
+    store(reinterpret_cast<std::uint16_t*>(to), __builtin_bit_cast(Vec<std::uint16_t, 4>, halves));
+  }
+};
+#endif
+
+#if defined(__F16C__) && defined(__AVX512F__)
+// The forms without a mask start from an undefined vector, of which GCC warns.
+template <>
+struct Float16Instructions<16> {
+  static DEFORMKIT_INLINE Vec<float, 16> widen(const Float16* from) {
+    return _mm512_maskz_cvtph_ps(0xffff,
+                                 _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  }
+  static DEFORMKIT_INLINE void narrow(Float16* to, Vec<float, 16> values) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+#endif
+// NOLINTEND(portability-simd-intrinsics)
+
+template <class Element, int Lanes>
+concept ConvertsInHardware = requires(Element* at) {
+  Float16Instructions<Lanes>::widen(at);
+};
+
 // float32 has 112 more in its exponent's bias than float16, and 13 more bits of fraction.
 inline constexpr std::int32_t kFloat16Rebias = 112 << 23;
 inline constexpr std::int32_t kFloat32Infinity = 0x7f800000;
@@ -29,6 +96,8 @@ template <int Lanes, class Element>
 DEFORMKIT_INLINE Vec<RealFor<Element>, Lanes> load_real(const Element* from) {
   if constexpr (std::is_floating_point_v<Element>) {
     return load<Lanes>(from);
+  } else if constexpr (ConvertsInHardware<Element, Lanes>) {
+    return Float16Instructions<Lanes>::widen(from);
   } else {
     using Bits = Vec<std::int32_t, Lanes>;
     using Unsigned = Vec<std::uint32_t, Lanes>;
@@ -75,6 +144,8 @@ template <class Element, class V>
 DEFORMKIT_INLINE void store_real(Element* to, V values) {
   if constexpr (std::is_floating_point_v<Element>) {
     store(to, values);
+  } else if constexpr (ConvertsInHardware<Element, kLanesOf<V>>) {
+    Float16Instructions<kLanesOf<V>>::narrow(to, values);
   } else {
     using Halves = Vec<std::uint16_t, kLanesOf<V>>;
     store(reinterpret_cast<std::uint16_t*>(to),

@@ -74,6 +74,13 @@ DEFORMKIT_INLINE V keep_in_register(V vector) {
 // Asks for a cache line in L2. An invalid address does no harm.
 DEFORMKIT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// The same for `values[index]`, which need not exist.
+template <class T>
+DEFORMKIT_INLINE void prefetch(const T* values, int64_t index) {
+  prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(values) + index * sizeof(T)));
+}
+
 template <class T>
 DEFORMKIT_INLINE void clear(T* values, int64_t count) {
   std::memset(values, 0, static_cast<std::size_t>(count) * sizeof(T));
@@ -108,6 +115,7 @@ DEFORMKIT_INLINE V interleave(V a, V b) {
   return shuffle<PickRuns<kCount, Run, Odd>>(a, b, std::make_integer_sequence<int, kCount>());
 }
 
+// With fewer rows than a vector has lanes, it transposes each of the squares that lie side by side.
 template <class V, int Lanes, int Run = Lanes / 2>
 DEFORMKIT_INLINE void transpose(V (&rows)[Lanes]) {
   if constexpr (Run > 0) {
@@ -122,6 +130,11 @@ DEFORMKIT_INLINE void transpose(V (&rows)[Lanes]) {
   }
 }
 
+template <int Run, class V>
+DEFORMKIT_INLINE V add_runs(V a, V b) {
+  return interleave<Run, false>(a, b) + interleave<Run, true>(a, b);
+}
+
 // Lane i of the result is the sum of the lanes of rows[i]. Overwrites `rows`.
 template <class V, int Lanes, int Run = Lanes / 2>
 DEFORMKIT_INLINE V sum_each(V (&rows)[Lanes]) {
@@ -130,10 +143,30 @@ DEFORMKIT_INLINE V sum_each(V (&rows)[Lanes]) {
   } else {
     DEFORMKIT_UNROLL
     for (int row = 0; row < Run; ++row) {
-      rows[row] = interleave<Run, false>(rows[row], rows[row + Run]) +
-                  interleave<Run, true>(rows[row], rows[row + Run]);
+      rows[row] = add_runs<Run>(rows[row], rows[row + Run]);
     }
     return sum_each<V, Lanes, Run / 2>(rows);
+  }
+}
+
+// The same for four rows of any length.
+template <class V>
+DEFORMKIT_INLINE auto sum_each_of_four(const V (&rows)[4]) {
+  using Four = Vec<std::remove_cvref_t<decltype(rows[0][0])>, 4>;
+  if constexpr (kLanesOf<V> >= 4) {
+    // Every four lanes of this hold a share of each row's sum.
+    const V shares = add_runs<2>(add_runs<1>(rows[0], rows[1]), add_runs<1>(rows[2], rows[3]));
+    Four total = -Four{};
+    DEFORMKIT_UNROLL
+    for (int lane = 0; lane < kLanesOf<V>; lane += 4) {
+      total += Four{shares[lane], shares[lane + 1], shares[lane + 2], shares[lane + 3]};
+    }
+    return total;
+  } else {
+    const auto sum = [](V row) {
+      return kLanesOf<V> == 2 ? row[0] + row[kLanesOf<V> - 1] : row[0];
+    };
+    return Four{sum(rows[0]), sum(rows[1]), sum(rows[2]), sum(rows[3])};
   }
 }
 

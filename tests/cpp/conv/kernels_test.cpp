@@ -35,8 +35,11 @@ class ConvKernels : public ::testing::TestWithParam<cpu::Isa> {
     return find_mismatch(problem, results, product_dtype(plans));
   }
 
+  static std::set<std::string> run_random_cases(std::optional<cpu::Route> route, int seeds);
+
   static std::optional<DType> product_dtype(const Plans& plans) {
-    return plans.forward.bf16_dot ? std::optional(DType::kBFloat16) : std::nullopt;
+    return plans.forward.bf16_dot || plans.backward.bf16_dot ? std::optional(DType::kBFloat16)
+                                                             : std::nullopt;
   }
 };
 
@@ -52,6 +55,8 @@ void note_paths(const Plans& plans, std::set<std::string>& paths) {
   const cpu::BackwardPlan& backward = plans.backward;
   const int64_t pixels = backward.staged.images * backward.shape.output_pixels();
   paths.insert(backward.channels.product_kind() == cpu::ProductKind::kDense ? "dense" : "lanewise");
+  if (backward.route == cpu::Route::kPixelLanes) paths.insert("pixel lanes");
+  if (backward.route == cpu::Route::kUnpacked) paths.insert("unpacked");
   if (plans.forward.output_parts() > 1) paths.insert("split outputs");
   if (backward.staged.images < backward.shape.batch) paths.insert("chunks");
   if (backward.spills) paths.insert("spills");
@@ -59,11 +64,33 @@ void note_paths(const Plans& plans, std::set<std::string>& paths) {
   if (backward.round_pixels * backward.bands < pixels) paths.insert("rounds");
 }
 
-TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
+// Changes a case's channels or size so that the route can serve it.
+void suit(ConvCase& test_case, std::optional<cpu::Route> route, Random& random) {
+  if (route == cpu::Route::kPixelLanes) {
+    const int64_t channels = pick(random, 1, cpu::kWidestPixelBlock);
+    const int64_t group_outputs = pick<int64_t>(random, {1, 1, 2, 3, 5, 17, 40, 70});
+    const bool depthwise = random() % 2 == 0;
+    const int64_t groups = pick(random, 1, 3);
+    test_case.offset_groups = groups * pick<int64_t>(random, {1, 1, 2, 5, 19});
+    test_case.in_channels = channels * test_case.offset_groups;
+    test_case.groups = depthwise ? test_case.in_channels : groups;
+    test_case.out_channels = test_case.groups * (depthwise ? group_outputs % 6 : group_outputs);
+  }
+  if (route == cpu::Route::kUnpacked && random() % 4 != 0) {
+    for (int axis = 0; axis < test_case.options.spatial_rank; ++axis) {
+      const int64_t reach = test_case.options.dilation[axis] * (test_case.kernel[axis] - 1);
+      test_case.input_size[axis] = reach + pick(random, 1, 2);
+    }
+  }
+}
+
+// Runs random cases on random machines, and gives the kinds of plan that they took.
+std::set<std::string> ConvKernels::run_random_cases(std::optional<cpu::Route> route, int seeds) {
   std::set<std::string> paths;
-  for (int seed = 0; seed < seed_count(240); ++seed) {
-    Random random(seed);
-    const ConvCase test_case = random_case(random, static_cast<DType>(seed % 4));
+  for (int seed = 0; seed < seed_count(seeds); ++seed) {
+    Random random(seed + (route ? 1000 : 0));
+    ConvCase test_case = random_case(random, static_cast<DType>(seed % 4));
+    suit(test_case, route, random);
     const ConvProblem problem = make_problem(test_case, random);
     ConvResults results(problem, test_case.mixed ? &random : nullptr);
     if (seed % 3 == 0) {
@@ -72,18 +99,43 @@ TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
         if (random() % 2 == 0) gradient->reset();
       }
     }
-    Plans plans = make_plans(problem, results, random_machine(random));
+    Plans plans = make_plans(problem, results, random_machine(random), route);
     if (seed % 5 == 0) plans.forward.narrow_index = plans.backward.narrow_index = false;
-    note_paths(plans, paths);
+    if (!route || plans.backward.route == route) note_paths(plans, paths);
     run_plans(plans, problem, results,
               plans.forward.workers <= 3 ? on_real_threads : last_job_first);
-    ASSERT_EQ(find_mismatch(problem, results, product_dtype(plans)), "")
+    EXPECT_EQ(find_mismatch(problem, results, product_dtype(plans)), "")
         << "seed " << seed << ": " << describe(test_case) << "\n"
         << describe(plans.forward) << "\n"
         << describe(plans.backward);
+    if (HasFailure()) break;
   }
-  EXPECT_EQ(paths, (std::set<std::string>{"dense", "lanewise", "split outputs", "chunks", "spills",
-                                          "shared offsets", "rounds"}));
+  return paths;
+}
+
+using Paths = std::set<std::string>;
+
+TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
+  EXPECT_EQ(run_random_cases({}, 160),
+            (Paths{"dense", "lanewise", "pixel lanes", "unpacked", "split outputs", "chunks",
+                   "spills", "shared offsets", "rounds"}));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWithPackedWeights) {
+  EXPECT_EQ(run_random_cases(cpu::Route::kPacked, 120),
+            (Paths{"dense", "lanewise", "split outputs", "chunks", "spills", "shared offsets",
+                   "rounds"}));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWithPixelsInTheLanes) {
+  EXPECT_EQ(
+      run_random_cases(cpu::Route::kPixelLanes, 160),
+      (Paths{"pixel lanes", "dense", "lanewise", "split outputs", "chunks", "spills", "rounds"}));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWithUnpackedWeights) {
+  EXPECT_EQ(run_random_cases(cpu::Route::kUnpacked, 160),
+            (Paths{"unpacked", "dense", "split outputs", "shared offsets"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <vector>
 
+#include "conv_problem.h"
+
 namespace deformkit::testing {
 namespace {
 
@@ -185,6 +187,55 @@ TEST(ConvPlan, ReservesAPanelOnlyIfItsSamplesAreUsedMoreThanOnce) {
       const auto plan = cpu::plan_forward(shape_of(layer), machine);
       EXPECT_EQ(plan.sums_at_once, multiplier == 1) << describe(plan);
       EXPECT_EQ(plan.worker_regions.tile == plan.worker_regions.panel, multiplier == 1);
+    }
+  }
+}
+
+TEST(ConvPlan, TakesTheRouteThatSuitsTheLayer) {
+  using enum cpu::Route;
+  struct Choice {
+    Layer layer;
+    cpu::Route forward, backward;
+  };
+  for (const auto& [layer, forward, backward] :
+       {Choice{{"wide", 1, 128, 128, 40, 40, 3, 1, 1, 1}, kPacked, kPacked},
+        {{"per channel", 1, 96, 96, 56, 56, 5, 1, 96, 96}, kPixelLanes, kPixelLanes},
+        {{"image", 1, 3, 16, 64, 64, 3, 1, 1, 1}, kPixelLanes, kPixelLanes},
+        {{"small image", 1, 3, 16, 4, 4, 3, 1, 1, 1}, kPacked, kPacked},
+        {{"small map", 1, 256, 256, 4, 6, 3, 1, 1, 1}, kUnpacked, kUnpacked},
+        {{"many small maps", 64, 256, 256, 4, 6, 3, 1, 1, 1}, kPacked, kPacked},
+        {{"one output", 1, 256, 1, 56, 56, 3, 1, 1, 1}, kUnpacked, kPacked}}) {
+    for (const cpu::Machine& machine : machines(2)) {
+      EXPECT_EQ(cpu::plan_forward(shape_of(layer), machine).route, forward) << layer.name;
+      EXPECT_EQ(cpu::plan_backward(shape_of(layer), {}, machine).route, backward) << layer.name;
+    }
+  }
+}
+
+TEST(ConvPlan, KeepsItsScratchWithinTheBoundOnEveryRoute) {
+  Random random(1);
+  for (int trial = 0; trial < 1500; ++trial) {
+    const int64_t channels = pick<int64_t>(random, {1, 2, 4, 24, 64, 96, 512, 2048});
+    const int64_t groups = pick<int64_t>(random, {1, 1, channels});
+    const Layer layer{"",
+                      pick<int64_t>(random, {1, 2, 32}),
+                      channels,
+                      groups > 1 ? groups : pick<int64_t>(random, {1, 3, 64, 128, 768, 4096}),
+                      pick<int64_t>(random, {1, 4, 9, 80}),
+                      pick<int64_t>(random, {1, 5, 10, 120}),
+                      pick<int64_t>(random, {1, 3, 7}),
+                      1,
+                      groups,
+                      pick<int64_t>(random, {1, larger(channels / 4, 1), channels})};
+    const int threads = pick(random, {1, 2, 64});
+    const cpu::Machine machine = machines(threads)[trial % 3];
+    const auto forward = cpu::plan_forward(shape_of(layer), machine);
+    const auto backward = cpu::plan_backward(forward.shape, {}, machine);
+    for (const cpu::ConvPlan& plan : {cpu::ConvPlan(forward), cpu::ConvPlan(backward)}) {
+      if (plan.route == cpu::Route::kPacked) continue;  // Its padding is a documented limit.
+      ASSERT_LE(plan.workspace_bytes, scratch_bound(plan.shape, threads))
+          << describe(forward) << "\n"
+          << describe(backward);
     }
   }
 }

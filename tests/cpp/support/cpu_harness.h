@@ -58,10 +58,11 @@ struct Plans {
 };
 
 inline Plans make_plans(const ConvProblem& problem, ConvResults& results,
-                        const cpu::Machine& machine) {
+                        const cpu::Machine& machine, std::optional<cpu::Route> route = {}) {
   const ConvCall call = ConvCall(problem.inputs(), problem.options).want(results.gradients());
-  return {cpu::plan_forward(call.shape(), machine),
-          cpu::plan_backward(call.shape(), call.wanted().value_or(WantedGradients()), machine)};
+  return {
+      cpu::plan_forward(call.shape(), machine, route),
+      cpu::plan_backward(call.shape(), call.wanted().value_or(WantedGradients()), machine, route)};
 }
 
 inline void run_plans(const Plans& plans, const ConvProblem& problem, ConvResults& results,

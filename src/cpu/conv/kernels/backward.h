@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/conv/kernels/backward_tile.h"
+#include "cpu/conv/kernels/pixel_tasks.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -14,7 +15,7 @@ inline Range round_pixels(const BackwardJob& job, const BackwardTask& task) {
   return {begin, smaller(begin + plan.round_pixels, band.end)};
 }
 
-// Besides packing the weights, this clears the sums of the parameters' gradients.
+// Besides packing the weights, this clears the sums of their gradient.
 template <class Real>
 void pack_backward_weights(const BackwardJob& job, int64_t index) {
   const BackwardPlan& plan = *job.plan;
@@ -25,7 +26,6 @@ void pack_backward_weights(const BackwardJob& job, int64_t index) {
   for (int64_t band = 0; plan.wanted.weight && band < plan.bands; ++band) {
     task.clear_forward(band_grad_weights<Real>(job, band));
   }
-  if (index == 0) clear(band_grad_bias(job, 0), plan.bands * plan.shape.out_channels);
 }
 
 template <class Real>
@@ -48,8 +48,12 @@ void backward_round(const BackwardJob& job, const BackwardTask& task, int worker
                               plan.shares_offsets ? task.part * plan.bands + task.band : worker);
   const Range pixels = round_pixels(job, task);
   for (int64_t first = pixels.begin; first < pixels.end; first += plan.tile_pixels) {
-    BackwardTile<Real> tile(job, task, worker_scratch(plan, job, worker),
-                            {first, smaller(first + plan.tile_pixels, pixels.end)}, sums,
+    const Range own{first, smaller(first + plan.tile_pixels, pixels.end)};
+    if (plan.route == Route::kPixelLanes) {
+      backward_pixel_tile<Real>(job, task, worker, own);
+      continue;
+    }
+    BackwardTile<Real> tile(job, task, worker_scratch(plan, job, worker), own, sums,
                             plan.shares_offsets ? first - pixels.begin : 0);
     tile.run();
     if (plan.wants_coordinates() && !plan.shares_offsets)

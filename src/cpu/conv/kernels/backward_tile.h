@@ -1,30 +1,12 @@
 // The backward pass over one tile of pixels and one part of the channels.
 #pragma once
 
-#include "cpu/conv/kernels/forward.h"
+#include "cpu/conv/kernels/bands.h"
 #include "cpu/conv/kernels/offset_sums.h"
 #include "cpu/conv/kernels/spills.h"
+#include "cpu/conv/kernels/unpacked_products.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
-
-// The positions of the staged grad_input that a band owns.
-inline Range band_positions(const BackwardJob& job, int64_t band) {
-  const BackwardPlan& plan = *job.plan;
-  return owned_positions(
-      plan, even_part(job.images.size() * plan.shape.input_pixels(), plan.bands, band));
-}
-
-template <class Real>
-Real* band_grad_weights(const BackwardJob& job, int64_t band) {
-  return region<Real>(job.workspace, job.plan->gradient_regions.weights) +
-         band * job.plan->band_weight_elements;
-}
-
-// The sums are double whatever the dtype, because each adds up every pixel of the batch.
-inline double* band_grad_bias(const BackwardJob& job, int64_t band) {
-  return region<double>(job.workspace, job.plan->gradient_regions.bias) +
-         band * job.plan->shape.out_channels;
-}
 
 template <class Real>
 class BackwardTile {
@@ -44,9 +26,7 @@ class BackwardTile {
         grad_panel_(buffer(plan_.gradient_worker_regions.panel)),
         tile_{buffer(plan_.worker_regions.tile), plan_.tile_stride},
         lookahead_(plan_, job, plan_.strips_of(task.part), pixels),
-        first_corners_(band_positions(job, task.band)) {
-    first_corners_.end -= plan_.staged.reach;
-    if (!plan_.spills) first_corners_ = {0, plan_.staged.plane_positions};
+        first_corners_(owned_first_corners(job, task.band)) {
     look_ahead();
   }
 
@@ -133,9 +113,13 @@ class BackwardTile {
         plan_, strip,
         [&](const PanelRange& range) {
           if (!plan_.reads_weight()) return;
-          if (dense_)
-            return DenseProducts<Real>{for_samples}.grad_samples(range, weights, grad_panel_);
-          LanewiseProducts<Real>{for_samples}.grad_samples(range, weights, grad_panel_);
+          if (plan_.route == Route::kUnpacked) {
+            UnpackedProducts<Real>(for_samples, job_.weight, scratch_).grad_samples(grad_panel_);
+          } else if (dense_) {
+            DenseProducts<Real>{for_samples}.grad_samples(range, weights, grad_panel_);
+          } else {
+            LanewiseProducts<Real>{for_samples}.grad_samples(range, weights, grad_panel_);
+          }
         },
         [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t column) {
           const TapSamples<Real> samples = table_.samples(offset_group, taps);
@@ -145,8 +129,13 @@ class BackwardTile {
         },
         [&](const PanelRange& range) {
           if (!plan_.wanted.weight) return;
-          if (dense_) return DenseProducts<Real>{for_weights}.grad_weights(range, grad_weights);
-          LanewiseProducts<Real>{for_weights}.grad_weights(range, grad_weights);
+          if (plan_.route == Route::kUnpacked) {
+            UnpackedProducts<Real>(for_weights, job_.grad_weight, scratch_).grad_weights();
+          } else if (dense_) {
+            DenseProducts<Real>{for_weights}.grad_weights(range, grad_weights);
+          } else {
+            LanewiseProducts<Real>{for_weights}.grad_weights(range, grad_weights);
+          }
         });
   }
 
@@ -164,10 +153,10 @@ class BackwardTile {
     with_rank(samples.rank, [&](auto rank) {
       for (int64_t index = 0; index < taps.size(); ++index) {
         const int64_t tap = taps.begin + index;
-        add_sample_gradients<Real, rank()>(samples.from_tap(index),
-                                           dots() + (index << rank()) * samples.stride,
-                                           sums_.offsets(offset_group, tap, sum_column_),
-                                           sums_.masks(offset_group, tap, sum_column_).data);
+        store_sample_gradients<Real, rank(), true>(
+            samples.from_tap(index), dots() + (index << rank()) * samples.stride,
+            sums_.offsets(offset_group, tap, sum_column_),
+            sums_.masks(offset_group, tap, sum_column_).data);
       }
     });
   }
@@ -180,7 +169,8 @@ class BackwardTile {
           .add(samples.from_tap(tap), pixel, block, gradients.at(pixel, tap * block.width));
     };
     with_sampler<Real>(samples.rank, block.width, [&](auto sampler) {
-      sampler.scatter(plan_.staged, plane, samples, gradients, first_corners_, spill);
+      sampler.template scatter<false>(plan_.staged, plane, samples, gradients, first_corners_,
+                                      spill);
     });
   }
 
@@ -188,7 +178,7 @@ class BackwardTile {
   const BackwardPlan& plan_;
   BackwardTask task_;
   std::byte* scratch_;
-  SampleTable<Real> table_;
+  SampleTable<Real, true> table_;
   const OffsetSums<Real>& sums_;
   int64_t sum_column_;
   bool dense_;
@@ -196,7 +186,6 @@ class BackwardTile {
   Real* grad_panel_;
   Matrix<Real> tile_;
   Lookahead lookahead_;
-  // A sample lies wholly in the task's band if its first corner is at one of these positions.
   Range first_corners_;
 };
 

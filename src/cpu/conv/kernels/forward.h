@@ -1,21 +1,12 @@
 // The forward pass's tasks.
 #pragma once
 
-#include "cpu/conv/kernels/products.h"
+#include "cpu/conv/kernels/pixel_tasks.h"
 #include "cpu/conv/kernels/sampler.h"
 #include "cpu/conv/kernels/staging.h"
+#include "cpu/conv/kernels/unpacked_products.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
-
-DEFORMKIT_INLINE std::byte* worker_scratch(const ConvPlan& plan, const ConvJob& job, int worker) {
-  return job.workspace + plan.regions.workers + worker * plan.worker_bytes;
-}
-
-// The bias, or its gradient, of these channels as a one-row matrix.
-DEFORMKIT_INLINE StridedMatrix bias_row(const WeightTensor& bias, Channels channels) {
-  return {bias.data + channels.first * bias.strides[0] * element_size(bias.dtype), bias.dtype, 0,
-          channels.step * bias.strides[0]};
-}
 
 template <class Real>
 void pack_forward_weights(const ForwardJob& job, int64_t task) {
@@ -32,15 +23,14 @@ void stage_forward(const ForwardJob& job, Range pixels) {
 template <class Real>
 void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
   const ForwardPlan& plan = *job.plan;
-  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
+  if (plan.route == Route::kPixelLanes) return forward_pixel_tile<Real>(job, task, worker);
   std::byte* scratch = worker_scratch(plan, job, worker);
   Real* planes = region<Real>(job.workspace, plan.regions.planes);
   Real* weights = region<Real>(job.workspace, plan.regions.weights);
   Real* bias = region<Real>(scratch, plan.bias_region);
   const Matrix<Real> panel{region<Real>(scratch, plan.worker_regions.panel), plan.panel_stride};
   const Matrix<Real> tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride};
-  SampleTable<Real> table(plan, job, scratch, task.pixels);
-  clear(bias, plan.tile_stride);
+  SampleTable<Real, false> table(plan, job, scratch, task.pixels);
   Lookahead lookahead(plan, job, task.strips, task.pixels);
   lookahead.add_offsets(job.offset);
   lookahead.add_masks(job.mask);
@@ -50,13 +40,13 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
   for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
     const Strip strip = plan.channels.strip(index);
     const StripOperands<Real> operands{plan, strip, task.pixels.size(), panel, tile, lookahead};
-    if (plan.shape.has_bias) {
-      for_each_output_set(plan, strip, task.outputs, [&](Channels channels, int64_t column) {
-        transfer<Transfer::kRead>(bias_row(job.bias, channels), Matrix<Real>{bias + column, 0},
-                                  {1, channels.count});
-      });
+    if (strip.first_channel % plan.shape.group_inputs() == 0) {
+      read_bias(job, strip, task.outputs, bias);
+      if (!plan.packs_by_depth()) {
+        copy_buffer(Matrix<Real>{bias, 0}, tile,
+                    {operands.pixels, round_up(plan.tile_outputs, kLanes<Real>)});
+      }
     }
-    if (!dense) copy_matrix(Matrix<Real>{bias, 0}, tile, {operands.pixels, tile.row_stride});
 
     for_each_panel(
         plan, strip, [](const PanelRange& /*range*/) {},
@@ -75,15 +65,18 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
           });
         },
         [&](const PanelRange& range) {
-          if (dense)
-            return DenseProducts<Real>{operands}.forward(range, weights, task.outputs, bias);
-          if (!plan.sums_at_once) LanewiseProducts<Real>{operands}.forward(range, weights);
+          if (plan.packs_by_depth()) {
+            DenseProducts<Real>{operands}.forward(range, weights, task.outputs, bias);
+          } else if (plan.route == Route::kUnpacked) {
+            UnpackedProducts<Real>(operands, job.weight, scratch).forward(task.outputs);
+          } else if (!plan.sums_at_once) {
+            LanewiseProducts<Real>{operands}.forward(range, weights);
+          }
         });
 
-    for_each_output_set(plan, strip, task.outputs, [&](Channels channels, int64_t column) {
-      transfer<Transfer::kWrite>(job.output, table.pixels(), channels,
-                                 Matrix<Real>{tile.data + column, tile.row_stride});
-    });
+    if ((strip.first_channel + strip.runs * strip.lanes) % plan.shape.group_inputs() == 0) {
+      write_outputs(job, strip, task.outputs, table.pixels(), tile);
+    }
   }
 }
 

@@ -16,7 +16,7 @@ class Lookahead {
   Lookahead(const ConvPlan& plan, const ConvJob& job, Range strips, Range pixels)
       : plan_(plan), strips_(strips), pixels_(pixels) {
     // Only a dense product runs long enough to hide the fetches.
-    if (plan.channels.product_kind() != ProductKind::kDense) return;
+    if (!plan.packs_by_depth()) return;
     const int64_t image = plan.shape.output_pixels();
     const int64_t begin = job.images.begin * image + pixels.end;
     next_ = {begin, smaller(begin + pixels.size(), job.images.end * image)};

@@ -116,6 +116,7 @@ void multiply(const Product<Real>& product) {
   if constexpr (Vectors > 1) {
     if (product.lanes < Vectors * kLanes<Real>) return multiply<Step, Real, Vectors - 1>(product);
   }
+  if (product.rows == 1) return multiply_rows<Step, 1, Vectors>(product, 0);
   // Two units with a latency of four cycles need eight independent sums.
   multiply_rows<Step, Vectors == microtile_vectors(kIsa) ? kMicrotileRows : 8, Vectors>(product, 0);
 }
@@ -130,6 +131,24 @@ void multiply(Product<Real> product, bool paired) {
     }
   }
   multiply<MultiplyAdd>(product);
+}
+
+// result (+)= scalars * vectors, for any whole vectors of `lanes`. `extent` is that of `scalars`.
+template <class Real>
+void multiply_lanes(Matrix<Real> scalars, Matrix<Real> vectors, Matrix<Real> result, Extent extent,
+                    int64_t lanes, bool accumulate, Lookahead& lookahead) {
+  constexpr int64_t kWidth = microtile_vectors(kIsa) * kLanes<Real>;
+  for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+    const Matrix<Real> sums{result.data + lane, result.row_stride};
+    multiply<MultiplyAdd, Real>({.scalars = scalars,
+                                 .vectors = {vectors.data + lane, vectors.row_stride},
+                                 .addend = accumulate ? sums : Matrix<Real>{nullptr, 0},
+                                 .result = sums,
+                                 .rows = extent.rows,
+                                 .steps = extent.columns,
+                                 .lanes = smaller(kWidth, lanes - lane),
+                                 .lookahead = lookahead});
+  }
 }
 
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

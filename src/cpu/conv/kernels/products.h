@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/conv/kernels/multiply.h"
+#include "cpu/conv/kernels/outputs.h"
 #include "cpu/conv/kernels/weights.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
@@ -40,21 +41,6 @@ DEFORMKIT_INLINE void for_each_panel(const ConvPlan& plan, const Strip& strip, B
       if (block.depth + taps.end * block.width == range.depth.end) end(range);
     }
   });
-}
-
-// Calls `visit(output channels, their first column in the tile)`. A dense tile holds `outputs` of
-// the strip's group. A lanewise one holds every group's first output, then every group's second...
-template <class Visit>
-DEFORMKIT_INLINE void for_each_output_set(const ConvPlan& plan, const Strip& strip, Range outputs,
-                                          Visit visit) {
-  const int64_t group_outputs = plan.shape.group_outputs();
-  const int64_t first = strip.first_channel / plan.shape.group_inputs() * group_outputs;
-  if (plan.channels.product_kind() == ProductKind::kDense) {
-    return visit(Channels{first + outputs.begin, outputs.size()}, int64_t{0});
-  }
-  for (int64_t output = 0; output < group_outputs; ++output) {
-    visit(Channels{first + output, strip.lanes, group_outputs}, output * padded_width(strip.lanes));
-  }
 }
 
 template <class Real>

@@ -45,14 +45,14 @@ struct Sampler {
   }
 
   // Calls `visit(position, its weights in the table, where its samples start in a panel, tap)`.
-  template <class Visit>
+  template <bool OneTap = false, class Visit>
   static DEFORMKIT_INLINE void for_each_tap(const TapSamples<Real>& samples, int64_t pixel,
                                             int64_t panel_stride, Visit visit) {
     const int64_t* position = samples.position + pixel;
     const Real* weights = samples.weight + pixel;
     int64_t in_panel = pixel * panel_stride;
 #pragma GCC unroll 1
-    for (int64_t tap = 0; tap < samples.taps; ++tap) {
+    for (int64_t tap = 0; tap < (OneTap ? 1 : samples.taps); ++tap) {
       visit(*position, weights, in_panel, tap);
       position += samples.stride;
       weights += kCorners * samples.stride;
@@ -170,7 +170,7 @@ struct Sampler {
 
   // Adds the samples' gradients to their corners in `plane`, for the samples whose first corner
   // lies in `positions`. Calls `spill(tap, pixel)` for any other that is inside the image.
-  template <class Spill>
+  template <bool OneTap, class Spill>
   static DEFORMKIT_NOINLINE void scatter(const StagedLayout& staged, Real* plane,
                                          const TapSamples<Real> samples,
                                          const Matrix<Real> grad_panel, const Range positions,
@@ -197,7 +197,7 @@ struct Sampler {
           }
         }
       };
-      for_each_tap(samples, pixel, grad_panel.row_stride, scatter_one);
+      for_each_tap<OneTap>(samples, pixel, grad_panel.row_stride, scatter_one);
     }
   }
 };
@@ -212,10 +212,11 @@ DEFORMKIT_INLINE void with_sampler(int rank, int64_t width, Use&& use) {
   });
 }
 
-// Adds one block's share to the gradients of one tap's offsets (a row per axis) and its mask.
-template <class Real, int Rank>
-DEFORMKIT_NOINLINE void add_sample_gradients(const TapSamples<Real> tap, const Real* dots,
-                                             const Matrix<Real> grad_offset, Real* grad_mask) {
+// Stores, or adds, one block's share of the gradients of one tap's offsets (a row per axis) and
+// mask.
+template <class Real, int Rank, bool Accumulate>
+DEFORMKIT_NOINLINE void store_sample_gradients(const TapSamples<Real> tap, const Real* dots,
+                                               const Matrix<Real> grad_offset, Real* grad_mask) {
   const int64_t padded = (tap.pixels + kPixelGranule - 1) & -kPixelGranule;
   DEFORMKIT_VECTORISE
   for (int64_t pixel = 0; pixel < padded; ++pixel) {
@@ -232,9 +233,10 @@ DEFORMKIT_NOINLINE void add_sample_gradients(const TapSamples<Real> tap, const R
         sample_gradient<Rank>(fraction, tap.presence[pixel], tap.mask[pixel], corner_dots);
     DEFORMKIT_UNROLL
     for (int axis = 0; axis < Rank; ++axis) {
-      grad_offset.data[axis * grad_offset.row_stride + pixel] += gradient.offset[axis];
+      Real& sum = grad_offset.data[axis * grad_offset.row_stride + pixel];
+      sum = Accumulate ? sum + gradient.offset[axis] : gradient.offset[axis];
     }
-    grad_mask[pixel] += gradient.mask;
+    grad_mask[pixel] = Accumulate ? grad_mask[pixel] + gradient.mask : gradient.mask;
   }
 }
 

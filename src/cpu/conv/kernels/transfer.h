@@ -10,16 +10,10 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 enum class Transfer { kRead, kWrite };
 
 template <Transfer Way, class Real>
-void transfer(const StridedMatrix& tensor, Matrix<Real> buffer, Extent extent) {
-  with_elements<Real>(tensor.data, tensor.dtype, [&]<class Element>(Element* data) {
-    const Matrix<Element> typed{data, tensor.row_stride, tensor.column_stride};
-    if constexpr (Way == Transfer::kRead) {
-      copy_matrix(typed, buffer, extent);
-    } else {
-      copy_matrix(buffer, typed, extent);
-    }
-  });
-}
+void transfer(const StridedMatrix& tensor, Matrix<Real> buffer, Extent extent);
+
+template <class Real>
+void copy_buffer(Matrix<Real> from, Matrix<Real> to, Extent extent);
 
 // Channels `first`, `first + step` and so on.
 struct Channels {

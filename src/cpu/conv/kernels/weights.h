@@ -2,11 +2,10 @@
 //
 // A strip's weights are a depth x outputs matrix, packed in one of two layouts:
 // - by depth, with vectors along the outputs, for the dense forward pass and its grad_weight;
-// - by output, with vectors along the depth, for the samples' gradient and all lanewise products.
+// - by output, with vectors along the depth, for the samples' gradient and all other products.
 #pragma once
 
-#include "cpu/conv/kernels.h"
-#include "cpu/conv/kernels/transfer.h"
+#include "cpu/conv/kernels/strip_weights.h"
 #include "cpu/simd/pairing.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
@@ -39,17 +38,16 @@ DEFORMKIT_INLINE Packed<Real> by_depth(const ConvPlan& plan, Real* weights, cons
 
 template <class Real>
 DEFORMKIT_INLINE Packed<Real> by_output(const ConvPlan& plan, Real* weights, const Strip& strip) {
-  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
   return {weights + plan.by_output_offset(strip), plan.shape.group_outputs(),
-          round_up(strip.depth(), kLanes<Real>), dense ? plan.microtile_lanes : kWidestBlock};
+          round_up(strip.depth(), kLanes<Real>),
+          plan.packs_by_depth() ? plan.microtile_lanes : kWidestBlock};
 }
 
 // One strip's weights for a few of its outputs: the unit in which weights are moved.
 template <class Real>
 class WeightTask {
  public:
-  WeightTask(const ConvPlan& plan, int64_t index)
-      : plan_(plan), dense_(plan.channels.product_kind() == ProductKind::kDense) {
+  WeightTask(const ConvPlan& plan, int64_t index) : plan_(plan), by_depth_(plan.packs_by_depth()) {
     const int64_t size = plan.weight_task_outputs();
     const int64_t strip_tasks = ceil_div(plan.shape.group_outputs(), size);
     strip_ = plan.channels.strip(index / strip_tasks);
@@ -60,7 +58,7 @@ class WeightTask {
   // Calls `visit(values, count)` on all of the task's memory in the forward pass's layout.
   template <class Visit>
   void for_each_forward_row(Real* weights, Visit visit) const {
-    if (!dense_)
+    if (!by_depth_)
       return for_each_micropanel(weights, [&](Matrix<Real> micropanel) {
         visit(micropanel.data, outputs_.size() * micropanel.row_stride);
       });
@@ -70,7 +68,7 @@ class WeightTask {
   }
 
   void pack_forward(const WeightTensor& tensor, Real* weights) const {
-    if (!dense_) return pack_by_output(tensor, weights);
+    if (!by_depth_) return pack_by_output(tensor, weights);
     if (has_padding(outputs_.size())) clear_forward(weights);
     transfer_by_depth<Transfer::kRead>(tensor, weights);
     if (!plan_.bf16_dot) return;
@@ -85,7 +83,7 @@ class WeightTask {
   }
 
   void unpack_forward(const WeightTensor& tensor, Real* weights) const {
-    if (dense_) return transfer_by_depth<Transfer::kWrite>(tensor, weights);
+    if (by_depth_) return transfer_by_depth<Transfer::kWrite>(tensor, weights);
     transfer_by_output<Transfer::kWrite>(tensor, weights);
   }
 
@@ -123,60 +121,36 @@ class WeightTask {
     }
   }
 
-  // The tensor's weights for a block at one tap. Rows are the task's outputs, and columns are the
-  // block's channels from `lane` on.
-  StridedMatrix block_at_tap(const WeightTensor& tensor, const ChannelBlock& block, int64_t tap,
-                             int64_t lane) const {
-    const ConvShape& shape = plan_.shape;
-    const int64_t group_stride = shape.group_outputs() * tensor.strides[0];
-    const int64_t lane_stride = dense_ ? tensor.strides[1] : group_stride;
-    int64_t offset = block.first_channel / shape.group_inputs() * group_stride +
-                     block.first_channel % shape.group_inputs() * tensor.strides[1] +
-                     outputs_.begin * tensor.strides[0] + lane * lane_stride;
-    for (int axis = shape.rank - 1; axis >= 0; --axis) {
-      offset += tap % shape.axes[axis].kernel * tensor.strides[axis + 2];
-      tap /= shape.axes[axis].kernel;
-    }
-    return {tensor.data + offset * element_size(tensor.dtype), tensor.dtype, tensor.strides[0],
-            lane_stride};
-  }
-
-  bool channels_and_taps_are_dense(const WeightTensor& tensor) const {
-    int64_t expected = 1;
-    for (int axis = plan_.shape.rank - 1; axis >= 0; --axis) {
-      const int64_t size = plan_.shape.axes[axis].kernel;
-      if (size > 1 && tensor.strides[axis + 2] != expected) return false;
-      expected *= size;
-    }
-    return plan_.shape.group_inputs() == 1 || tensor.strides[1] == expected;
-  }
-
   template <Transfer Way>
   void transfer_by_output(const WeightTensor& tensor, Real* weights) const {
     const Packed<Real> packed = by_output(plan_, weights, strip_);
+    const StripWeights source(plan_, tensor);
     strip_.for_each_block([&](const ChannelBlock& block) {
-      for (int64_t tap = 0; tap < strip_.taps; ++tap) {
+      source.for_each_tap(block.first_channel, outputs_.begin, [&](int64_t tap, StridedMatrix at) {
         for (int64_t lane = 0; lane < block.channels; lane += packed.micropanel_lanes) {
-          transfer<Way>(block_at_tap(tensor, block, tap, lane),
+          transfer<Way>(at.moved_by(lane * at.column_stride),
                         packed.from(outputs_.begin, block.depth + tap * block.width + lane),
                         {outputs_.size(), smaller(block.channels - lane, packed.micropanel_lanes)});
         }
-      }
+      });
     });
   }
 
   template <Transfer Way>
   void transfer_by_depth(const WeightTensor& tensor, Real* weights) const {
     const Packed<Real> packed = by_depth(plan_, weights, strip_);
-    const bool in_batches = channels_and_taps_are_dense(tensor);
+    const StripWeights source(plan_, tensor);
+    const bool in_batches = strip_.taps > 1 && source.has_dense_rows();
     strip_.for_each_block([&](const ChannelBlock& block) {
       const Matrix<Real> rows = packed.from(block.depth, outputs_.begin);
-      if (in_batches) return transfer_batches<Way>(block_at_tap(tensor, block, 0, 0), block, rows);
-      for (int64_t tap = 0; tap < strip_.taps; ++tap) {
-        transfer<Way>(block_at_tap(tensor, block, tap, 0).transposed(),
-                      Matrix<Real>{rows.at(tap * block.width, 0), rows.row_stride},
-                      {block.channels, outputs_.size()});
+      if (in_batches) {
+        return transfer_batches<Way>(source.first_tap(block.first_channel, outputs_.begin), block,
+                                     rows);
       }
+      source.for_each_tap(block.first_channel, outputs_.begin, [&](int64_t tap, StridedMatrix at) {
+        transfer<Way>(at.transposed(), Matrix<Real>{rows.at(tap * block.width, 0), rows.row_stride},
+                      {block.channels, outputs_.size()});
+      });
     });
   }
 
@@ -211,7 +185,7 @@ class WeightTask {
   }
 
   const ConvPlan& plan_;
-  bool dense_;
+  bool by_depth_;
   Strip strip_;
   Range outputs_;
 };

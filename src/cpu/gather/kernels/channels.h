@@ -115,30 +115,8 @@ struct BlockLoops {
             products[corner] += gradient[v] * load<kWide>(vectors.at(pixel, v));
           }
         }
-        add_lane_sums(products, tile.dots + 4 * sample);
-      }
-    }
-  }
-
-  template <int Run>
-  static DEFORMKIT_INLINE V add_runs(V a, V b) {
-    return interleave<Run, false>(a, b) + interleave<Run, true>(a, b);
-  }
-
-  static DEFORMKIT_INLINE void add_lane_sums(const V (&rows)[4], Real* to) {
-    if constexpr (kWide >= 4) {
-      // Every four lanes of this hold a share of each row's sum.
-      const V shares = add_runs<2>(add_runs<1>(rows[0], rows[1]), add_runs<1>(rows[2], rows[3]));
-      auto total = load<4>(to);
-      DEFORMKIT_UNROLL
-      for (int lane = 0; lane < kWide; lane += 4) {
-        total += Vec<Real, 4>{shares[lane], shares[lane + 1], shares[lane + 2], shares[lane + 3]};
-      }
-      store(to, total);
-    } else {
-      DEFORMKIT_UNROLL
-      for (int row = 0; row < 4; ++row) {
-        to[row] += kWide == 2 ? rows[row][0] + rows[row][kWide - 1] : rows[row][0];
+        Real* dots = tile.dots + 4 * sample;
+        store(dots, load<4>(dots) + sum_each_of_four(products));
       }
     }
   }

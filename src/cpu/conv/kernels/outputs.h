@@ -1,0 +1,53 @@
+// Which outputs a strip's tile holds, and the way from the bias into it and from it to the output.
+#pragma once
+
+#include "cpu/conv/kernels.h"
+#include "cpu/conv/kernels/transfer.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+// Calls `visit(output channels, their first column in the tile)`. A dense tile holds `outputs` of
+// the strip's group. A lanewise one holds every group's first output, then every group's second...
+template <class Visit>
+DEFORMKIT_INLINE void for_each_output_set(const ConvPlan& plan, const Strip& strip, Range outputs,
+                                          Visit visit) {
+  const int64_t group_outputs = plan.shape.group_outputs();
+  const int64_t first = strip.first_channel / plan.shape.group_inputs() * group_outputs;
+  if (plan.channels.product_kind() == ProductKind::kDense) {
+    return visit(Channels{first + outputs.begin, outputs.size()}, int64_t{0});
+  }
+  for (int64_t output = 0; output < group_outputs; ++output) {
+    visit(Channels{first + output, strip.lanes, group_outputs}, output * padded_width(strip.lanes));
+  }
+}
+
+// The bias, or its gradient, of these channels as a one-row matrix.
+DEFORMKIT_INLINE StridedMatrix bias_row(const WeightTensor& bias, Channels channels) {
+  return {bias.data + channels.first * bias.strides[0] * element_size(bias.dtype), bias.dtype, 0,
+          channels.step * bias.strides[0]};
+}
+
+// Gives `bias` a value for each of the tile's outputs, up to a whole vector.
+template <class Real>
+void read_bias(const ForwardJob& job, const Strip& strip, Range outputs, Real* bias) {
+  const ForwardPlan& plan = *job.plan;
+  clear(bias, round_up(plan.tile_outputs, kLanes<Real>));
+  if (!plan.shape.has_bias) return;
+  for_each_output_set(plan, strip, outputs, [&](Channels channels, int64_t column) {
+    transfer<Transfer::kRead>(bias_row(job.bias, channels), Matrix<Real>{bias + column, 0},
+                              {1, channels.count});
+  });
+}
+
+// The rows of `tile` are `pixels`, which counts across the whole batch.
+template <class Real>
+void write_outputs(const ForwardJob& job, const Strip& strip, Range outputs, Range pixels,
+                   Matrix<Real> tile) {
+  for_each_output_set(*job.plan, strip, outputs, [&](Channels channels, int64_t column) {
+    transfer<Transfer::kWrite>(
+        job.output, pixels, channels,
+        Matrix<Real>{tile.at(0, column), tile.row_stride, tile.column_stride});
+  });
+}
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

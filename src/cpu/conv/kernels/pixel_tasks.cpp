@@ -1,0 +1,269 @@
+// The tasks of Route::kPixelLanes. An offset group is one block here, so a located sample is used
+// at once, and its offset's gradient is complete at once: there is no table, and no OffsetSums.
+#include "cpu/conv/kernels/pixel_tasks.h"
+
+#include "cpu/conv/kernels/bands.h"
+#include "cpu/conv/kernels/pixel_products.h"
+#include "cpu/conv/kernels/pixel_sampler.h"
+#include "cpu/conv/kernels/spills.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+namespace {
+
+// Calls `use(rank, width)` with both as constants.
+template <class Use>
+DEFORMKIT_INLINE void with_rank_and_width(int rank, int64_t width, Use&& use) {
+  with_rank(rank, [&](auto fixed_rank) {
+    with_width<kWidestPixelBlock>(width, [&](auto fixed_width) { use(fixed_rank, fixed_width); });
+  });
+}
+
+// What the two passes share of their work on one tile.
+template <class Real>
+struct PixelTile {
+  const ConvPlan& plan;
+  Locator<Real> locator;
+  Matrix<Real> panel;
+  Matrix<Real> tile;
+  Lookahead nothing_ahead;
+
+  PixelTile(const ConvPlan& own_plan, const ConvJob& job, std::byte* scratch, Range pixels)
+      : plan(own_plan),
+        locator(plan, job, scratch, pixels),
+        panel{region<Real>(scratch, plan.worker_regions.panel), plan.panel_stride},
+        tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride},
+        nothing_ahead(plan, job, {}, pixels) {}
+
+  int64_t pixels() const { return locator.pixels().size(); }
+
+  PixelProducts<Real> products(const Strip& strip) {
+    return {{plan, strip, pixels(), panel, tile, nothing_ahead}};
+  }
+
+  // Calls `use(piece, its samples, its tap counted from `taps.begin`, its first pixel)`.
+  template <bool ForGradients, int Rank, class Use>
+  DEFORMKIT_INLINE void for_each_piece(int64_t offset_group, Range taps, Use use) const {
+    const TapOffsets<Real> offsets = locator.read(offset_group, taps);
+    TapShift<Rank> shift(plan.shape, taps.begin);
+    Piece<Real, Rank> piece;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    for (int64_t tap = 0; tap < taps.size(); ++tap, shift.to_next_tap()) {
+      for (int64_t first = 0; first < pixels(); first += piece.kPixels) {
+        const TapOffsets<Real> from = offsets.from(Rank, tap, first);
+        prefetch_next_tap<Rank>(from, piece.kPixels);
+        const TapSamples<Real> samples = piece.samples(smaller(piece.kPixels, pixels() - first));
+        locator.template locate_tap<ForGradients>(from, shift, first, samples);
+        use(piece, samples, tap, first);
+      }
+    }
+  }
+
+ private:
+  // Each tap starts new rows of the tensors, on which the hardware's prefetcher starts too late.
+  template <int Rank>
+  static DEFORMKIT_INLINE void prefetch_next_tap(const TapOffsets<Real>& from, int64_t count) {
+    DEFORMKIT_UNROLL
+    for (int64_t pixel = 0; pixel < count; pixel += kCacheLine / int64_t{sizeof(Real)}) {
+      DEFORMKIT_UNROLL
+      for (int axis = 0; axis < Rank; ++axis) {
+        prefetch(from.offsets.data, (Rank + axis) * from.offsets.row_stride + pixel);
+      }
+      prefetch(from.masks.data, from.masks.row_stride + pixel);
+    }
+  }
+};
+
+template <class Real>
+class PixelBackwardTile : PixelTile<Real> {
+  using PixelTile<Real>::plan;
+  using PixelTile<Real>::locator;
+  using PixelTile<Real>::panel;
+  using PixelTile<Real>::tile;
+  using PixelTile<Real>::pixels;
+
+ public:
+  PixelBackwardTile(const BackwardJob& job, const BackwardTask& task, std::byte* scratch,
+                    Range own_pixels)
+      : PixelTile<Real>(*job.plan, job, scratch, own_pixels),
+        job_(job),
+        task_(task),
+        grad_panel_(region<Real>(scratch, job.plan->gradient_worker_regions.panel)),
+        gradients_{region<Real>(scratch, job.plan->gradient_worker_regions.dots), plan.tile_pixels},
+        first_corners_(owned_first_corners(job, task.band)) {}
+
+  void run() {
+    const BackwardPlan& pass = *job_.plan;
+    Real* weights = region<Real>(job_.workspace, plan.regions.weights);
+    const Range strips = pass.strips_of(task_.part);
+    for (int64_t index = strips.begin; index < strips.end; ++index) {
+      const Strip strip = plan.channels.strip(index);
+      const bool starts_group = strip.first_channel % plan.shape.group_inputs() == 0;
+      if (starts_group || index == strips.begin) {
+        read_grad_output(strip, starts_group && pass.wanted.bias);
+      }
+      if (!pass.reads_input() && !pass.reads_weight()) continue;
+      const PixelProducts<Real> products = this->products(strip);
+      for_each_panel(
+          plan, strip,
+          [&](const PanelRange& range) {
+            if (pass.reads_weight()) products.grad_samples(range, weights, grad_panel_);
+          },
+          [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
+            with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
+              run_taps<rank(), width()>(block, offset_group, taps, row);
+            });
+          },
+          [&](const PanelRange& range) {
+            if (!pass.wanted.weight) return;
+            products.grad_weights(range, band_grad_weights<Real>(job_, task_.band));
+          });
+    }
+  }
+
+ private:
+  void read_grad_output(const Strip& strip, bool sums_bias) const {
+    const Range outputs{0, plan.shape.group_outputs()};
+    const int64_t padded = round_up(pixels(), kPixelGranule);
+    double* sums = band_grad_bias(job_, task_.band);
+    for_each_output_set(plan, strip, outputs, [&](Channels channels, int64_t row) {
+      const Matrix<Real> rows{tile.at(row, 0), tile.row_stride};
+      transfer<Transfer::kRead>(job_.grad_output, locator.pixels(), channels, rows.transposed());
+      for (int64_t channel = 0; channel < channels.count; ++channel) {
+        Real* values = rows.at(channel, 0);
+        if (padded > pixels()) clear(values + pixels(), padded - pixels());
+        if (!sums_bias) continue;
+        Vec<Real> sum{};
+        for (int64_t at = 0; at < padded; at += kLanes<Real>)
+          sum += load<kLanes<Real>>(values + at);
+        for (int lane = 0; lane < kLanes<Real>; ++lane) {
+          sums[channels.first + channel * channels.step] += sum[lane];
+        }
+      }
+    });
+  }
+
+  template <int Rank, int Width>
+  DEFORMKIT_NOINLINE void run_taps(const ChannelBlock& block, int64_t offset_group, Range taps,
+                                   int64_t first_row) const {
+    const BackwardPlan& pass = *job_.plan;
+    const Real* plane =
+        plane_of(plan, region<Real>(job_.workspace, plan.regions.planes), block.column);
+    const auto use = [&](const Piece<Real, Rank>& piece, const TapSamples<Real>& samples,
+                         int64_t tap, int64_t first) {
+      const int64_t at = (first_row + tap * Width) * panel.row_stride + first;
+      const Matrix<Real> rows{panel.data + at, panel.row_stride};
+      const Matrix<Real> grad_rows{grad_panel_ + at, panel.row_stride};
+      // No product writes the row of a channel that only pads its block.
+      if (block.channels < Width)
+        clear(grad_rows.at(Width - 1, 0), round_up(samples.pixels, kPixelGranule));
+      if (pass.wants_coordinates()) {
+        alignas(kCacheLine) Real dots[Piece<Real, Rank>::kPixels << Rank];
+        PixelSampler<Real, Rank, Width>::blend_and_dot(plan.staged, plane, piece, samples.pixels,
+                                                       rows, grad_rows.data, dots);
+        store_sample_gradients<Real, Rank, false>(
+            samples, dots, {gradients_.at(tap * Rank, first), gradients_.row_stride},
+            gradients_.at(taps.size() * Rank + tap, first));
+      } else if (pass.wanted.weight) {
+        PixelSampler<Real, Rank, Width>::blend(plan.staged, plane, piece, samples.pixels, rows);
+      }
+      if (pass.wanted.input) scatter<Rank, Width>(block, samples, grad_rows);
+    };
+    this->template for_each_piece<true, Rank>(offset_group, taps, use);
+
+    const int64_t channel = offset_group * plan.shape.taps() + taps.begin;
+    if (pass.wanted.offset) {
+      transfer<Transfer::kWrite>(job_.grad_offset, locator.pixels(),
+                                 {channel * Rank, taps.size() * Rank}, gradients_.transposed());
+    }
+    if (pass.wanted.mask) {
+      transfer<Transfer::kWrite>(
+          job_.grad_mask, locator.pixels(), {channel, taps.size()},
+          Matrix<Real>{gradients_.at(taps.size() * Rank, 0), 1, gradients_.row_stride});
+    }
+  }
+
+  // Samples may share a corner, so they are added one at a time, with channels in the lanes.
+  template <int Rank, int Width>
+  DEFORMKIT_INLINE void scatter(const ChannelBlock& block, const TapSamples<Real>& samples,
+                                Matrix<Real> grad_rows) const {
+    alignas(kCacheLine) Real by_pixel[Piece<Real, Rank>::kPixels * Width];
+    const Matrix<Real> gradients{Width == 1 ? grad_rows.data : by_pixel, Width};
+    if constexpr (Width > 1) {
+      const int64_t padded = round_up(samples.pixels, kPixelGranule);
+      DEFORMKIT_VECTORISE
+      for (int64_t pixel = 0; pixel < padded; ++pixel) {
+        DEFORMKIT_UNROLL
+        for (int channel = 0; channel < Width; ++channel) {
+          by_pixel[pixel * Width + channel] =
+              grad_rows.data[channel * grad_rows.row_stride + pixel];
+        }
+      }
+    }
+    Real* planes = region<Real>(job_.workspace, job_.plan->gradient_regions.planes);
+    const auto spill = [&](int64_t /*tap*/, int64_t pixel) DEFORMKIT_NOINLINE {
+      Spills<Real>(job_, task_.part, task_.band).add(samples, pixel, block, gradients.at(pixel, 0));
+    };
+    Sampler<Real, Rank, Width>::template scatter<true>(plan.staged,
+                                                       plane_of(plan, planes, block.column),
+                                                       samples, gradients, first_corners_, spill);
+  }
+
+  const BackwardJob& job_;
+  BackwardTask task_;
+  Real* grad_panel_;
+  // Of some taps' offsets and then of their masks, with the tensors' channels as rows.
+  Matrix<Real> gradients_;
+  Range first_corners_;
+};
+
+}  // namespace
+
+template <class Real>
+void forward_pixel_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
+  const ForwardPlan& plan = *job.plan;
+  std::byte* scratch = worker_scratch(plan, job, worker);
+  Real* planes = region<Real>(job.workspace, plan.regions.planes);
+  Real* weights = region<Real>(job.workspace, plan.regions.weights);
+  Real* bias = region<Real>(scratch, plan.bias_region);
+  PixelTile<Real> work(plan, job, scratch, task.pixels);
+  for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
+    const Strip strip = plan.channels.strip(index);
+    read_bias(job, strip, task.outputs, bias);
+    for (int64_t row = 0; row < plan.tile_outputs; ++row) {
+      for (int64_t pixel = 0; pixel < work.pixels(); pixel += kLanes<Real>) {
+        store(work.tile.at(row, pixel), broadcast<kLanes<Real>>(bias[row]));
+      }
+    }
+    for_each_panel(
+        plan, strip, [](const PanelRange& /*range*/) {},
+        [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
+          const Real* plane = plane_of(plan, planes, block.column);
+          with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
+            work.template for_each_piece<false, rank()>(
+                offset_group, taps,
+                [&](const auto& piece, const TapSamples<Real>& samples, int64_t tap,
+                    int64_t first) {
+                  PixelSampler<Real, rank(), width()>::blend(
+                      plan.staged, plane, piece, samples.pixels,
+                      {work.panel.at(row + tap * width(), first), work.panel.row_stride});
+                });
+          });
+        },
+        [&](const PanelRange& range) {
+          work.products(strip).forward(range, weights, task.outputs);
+        });
+    write_outputs(job, strip, task.outputs, work.locator.pixels(), work.tile.transposed());
+  }
+}
+
+template <class Real>
+void backward_pixel_tile(const BackwardJob& job, const BackwardTask& task, int worker,
+                         Range pixels) {
+  PixelBackwardTile<Real>(job, task, worker_scratch(*job.plan, job, worker), pixels).run();
+}
+
+template void forward_pixel_tile<float>(const ForwardJob&, const ForwardTask&, int);
+template void forward_pixel_tile<double>(const ForwardJob&, const ForwardTask&, int);
+template void backward_pixel_tile<float>(const BackwardJob&, const BackwardTask&, int, Range);
+template void backward_pixel_tile<double>(const BackwardJob&, const BackwardTask&, int, Range);
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

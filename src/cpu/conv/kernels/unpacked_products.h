@@ -1,0 +1,154 @@
+// The products of Route::kUnpacked. Their vectors run along the depth, as the weights do in the
+// caller's tensor, and a panel holds a whole strip.
+//
+// The tensor keeps a channel's taps together, and the sampler a tap's channels. Whichever is
+// smaller, the panel or the weights, is copied into the other's order.
+#pragma once
+
+#include "cpu/conv/kernels/dots.h"
+#include "cpu/conv/kernels/products.h"
+#include "cpu/conv/kernels/strip_weights.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+template <class Real>
+class UnpackedProducts : StripOperands<Real> {
+  using StripOperands<Real>::plan;
+  using StripOperands<Real>::strip;
+  using StripOperands<Real>::pixels;
+  using StripOperands<Real>::panel;
+  using StripOperands<Real>::tile;
+  using StripOperands<Real>::lookahead;
+
+ public:
+  // `tensor` is the weight, or its gradient.
+  UnpackedProducts(const StripOperands<Real>& operands, const WeightTensor& tensor,
+                   std::byte* scratch)
+      : StripOperands<Real>(operands),
+        weights_(plan, tensor),
+        in_tensor_order_(weights_.has_dense_rows() &&
+                         (strip.taps == 1 || pixels < 4 * plan.shape.group_outputs())),
+        depth_(in_tensor_order_ ? strip.runs * strip.lanes * strip.taps : strip.depth()),
+        padded_depth_(round_up(depth_, kLanes<Real>)),
+        in_place_(in_tensor_order_ && depth_ == padded_depth_ &&
+                  element_size(tensor.dtype) == sizeof(Real)),
+        reordered_{region<Real>(scratch, plan.worker_regions.reordered), panel.row_stride},
+        rows_{reordered_.at(plan.tile_pixels, 0), panel.row_stride} {}
+
+  // tile += panel * weights, transposed
+  DEFORMKIT_NOINLINE void forward(Range outputs) const {
+    const Matrix<Real> samples = ordered_panel();
+    for_each_few(outputs, [&](Range few) {
+      const Matrix<Real> sums{tile.at(0, few.begin - outputs.begin), tile.row_stride};
+      if (few.size() < kDotColumns) {
+        add_dots<Real>(
+            {read(few), samples, sums.transposed(), {few.size(), pixels}, padded_depth_});
+      } else {
+        add_dots<Real>({samples, read(few), sums, {pixels, few.size()}, padded_depth_, in_place_});
+      }
+    });
+  }
+
+  // grad_panel = tile * weights
+  DEFORMKIT_NOINLINE void grad_samples(Real* grad_panel) const {
+    const Matrix<Real> gradients{grad_panel, panel.row_stride};
+    const Matrix<Real> sums = reorders() ? reordered_ : gradients;
+    for_each_few({0, plan.shape.group_outputs()}, [&](Range few) {
+      multiply_lanes<Real>({tile.at(0, few.begin), tile.row_stride}, read(few), sums,
+                           {pixels, few.size()}, padded_depth_, few.begin > 0, lookahead);
+    });
+    if (!reorders()) return;
+    if (depth_ < strip.depth()) clear(grad_panel, pixels * panel.row_stride);
+    reorder<Transfer::kWrite>(gradients);
+  }
+
+  // The tensor = tile, transposed, * panel. So the tile must hold the whole batch.
+  DEFORMKIT_NOINLINE void grad_weights() const {
+    const Matrix<Real> samples = ordered_panel();
+    for_each_few({0, plan.shape.group_outputs()}, [&](Range few) {
+      multiply_lanes<Real>({tile.at(0, few.begin), 1, tile.row_stride}, samples,
+                           in_place_ ? tensor_rows(few) : rows_, {few.size(), pixels},
+                           padded_depth_, false, lookahead);
+      if (!in_place_) transfer_rows<Transfer::kWrite>(few);
+    });
+  }
+
+ private:
+  // With one tap, the two orders differ only if a run of channels is several blocks, or padded.
+  bool reorders() const {
+    const bool is_one_block = (strip.lanes & (strip.lanes - 1)) == 0;
+    return in_tensor_order_ && (strip.taps > 1 || (strip.runs > 1 && !is_one_block));
+  }
+
+  template <class Visit>
+  DEFORMKIT_INLINE void for_each_few(Range outputs, Visit visit) const {
+    if (!in_place_ && padded_depth_ > strip.runs * strip.lanes * strip.taps) {
+      clear(rows_.data, smaller(kUnpackedRows, outputs.size()) * rows_.row_stride);
+    }
+    for (int64_t first = outputs.begin; first < outputs.end; first += kUnpackedRows) {
+      visit(Range{first, smaller(first + kUnpackedRows, outputs.end)});
+    }
+  }
+
+  // The samples in the order of the weights' rows, and zeros up to a whole vector.
+  Matrix<Real> ordered_panel() const {
+    if (reorders()) reorder<Transfer::kRead>(panel);
+    const Matrix<Real> samples = reorders() ? reordered_ : panel;
+    for (int64_t pixel = 0; depth_ < padded_depth_ && pixel < pixels; ++pixel) {
+      clear(samples.at(pixel, depth_), padded_depth_ - depth_);
+    }
+    return samples;
+  }
+
+  // Reading goes from the sampler's order to the tensor's.
+  template <Transfer Way>
+  void reorder(Matrix<Real> sampled) const {
+    strip.for_each_block([&](const ChannelBlock& block) {
+      const int64_t first = (block.first_channel - strip.first_channel) * strip.taps;
+      for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+        const Matrix<Real> by_tap{sampled.at(pixel, block.depth), block.width};
+        const Matrix<Real> by_channel{reordered_.at(pixel, first), 1, strip.taps};
+        const bool reads = Way == Transfer::kRead;
+        copy_buffer(reads ? by_tap : by_channel, reads ? by_channel : by_tap,
+                    {strip.taps, block.channels});
+      }
+    });
+  }
+
+  Matrix<Real> tensor_rows(Range outputs) const {
+    const StridedMatrix matrix = weights_.first_tap(strip.first_channel, outputs.begin);
+    return {region<Real>(matrix.data, 0), matrix.row_stride};
+  }
+
+  Matrix<Real> read(Range outputs) const {
+    if (in_place_) return tensor_rows(outputs);
+    transfer_rows<Transfer::kRead>(outputs);
+    return rows_;
+  }
+
+  template <Transfer Way>
+  void transfer_rows(Range outputs) const {
+    if (in_tensor_order_) {
+      StridedMatrix matrix = weights_.first_tap(strip.first_channel, outputs.begin);
+      matrix.column_stride = 1;
+      return transfer<Way>(matrix, rows_, {outputs.size(), depth_});
+    }
+    strip.for_each_block([&](const ChannelBlock& block) {
+      weights_.for_each_tap(block.first_channel, outputs.begin, [&](int64_t tap, StridedMatrix at) {
+        transfer<Way>(at,
+                      Matrix<Real>{rows_.at(0, block.depth + tap * block.width), rows_.row_stride},
+                      {outputs.size(), block.channels});
+      });
+    });
+  }
+
+  StripWeights weights_;
+  bool in_tensor_order_;
+  int64_t depth_;
+  int64_t padded_depth_;
+  bool in_place_;  // Whether the tensor's rows serve as they are.
+  Matrix<Real> reordered_;
+  Matrix<Real> rows_;  // A few outputs' weights, if they do not.
+};
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE
