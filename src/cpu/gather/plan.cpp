@@ -64,12 +64,24 @@ void plan_tasks(GatherPlan& plan, const GatherTensor& value, const Machine& mach
   const bool scattered = value.column_stride != shape.channels;
   const bool pays = samples_per_pixel(shape) >= kSamplesPerStagedPixel * plan.query_parts;
   const bool fits = plan.workers + (sums ? sum_planes : 0) <= planes;
-  plan.stages_value = must_stage != 0 || (reads && scattered && pays && fits);
+  if (must_stage != 0 || (reads && scattered && pays && fits)) plan.staging = Staging::kPlane;
+  if (must_stage != 0 && 4 * samples_per_pixel(shape) < 1) plan.staging = Staging::kCorners;
+}
+
+int64_t staged_pixels(const GatherPlan& plan) {
+  if (plan.staging == Staging::kCorners) return 4 * plan.tile_queries * plan.shape.points();
+  return plan.staging == Staging::kPlane ? plan.shape.pixels : 0;
+}
+
+const char* staging_name(Staging staging) {
+  if (staging == Staging::kCorners) return "corners-staged";
+  return staging == Staging::kPlane ? "staged" : "in-place";
 }
 
 bool fits_32_bits(const GatherPlan& plan, const GatherTensor& value) {
   const GatherShape& shape = plan.shape;
-  const double stride = plan.stages_value ? 0 : std::abs(static_cast<double>(value.column_stride));
+  const double stride =
+      plan.staging == Staging::kNone ? std::abs(static_cast<double>(value.column_stride)) : 0;
   const double bytes =
       std::max<double>(stride, shape.channels) * (shape.pixels + kSpareRows) * real_bytes(shape);
   // A base is at most the padded size from the query, plus the scaled kernel's reach.
@@ -89,9 +101,7 @@ void lay_out(GatherPlan& plan) {
       .corners = worker.add({4, samples, sizeof(int64_t)}).start,
       .reals = worker.add({kTileRealRows, samples, real}).start,
       .channels = worker.add({plan.tile_queries, shape.channels, real}).start,
-      .plane =
-          worker.add({kSpareRows + (plan.stages_value ? shape.pixels : 0), shape.channels, real})
-              .start};
+      .plane = worker.add({kSpareRows + staged_pixels(plan), shape.channels, real}).start};
   plan.worker_bytes = worker.bytes();
 
   const int64_t sum_planes = plan.query_parts > 1 ? plan.tasks() : plan.workers;
@@ -130,8 +140,8 @@ GatherPlan plan_gather(const GatherShape& shape, const GatherTensor& value,
 std::string describe(const GatherPlan& plan) {
   return concat("isa=", isa_name(plan.isa), " workers=", plan.workers, " tasks=", plan.tasks(),
                 " query_parts=", plan.query_parts, " tile_queries=", plan.tile_queries,
-                " value=", plan.stages_value ? "staged" : "in-place",
-                " index=", plan.narrow_index ? 32 : 64, " workspace=", plan.workspace_bytes);
+                " value=", staging_name(plan.staging), " index=", plan.narrow_index ? 32 : 64,
+                " workspace=", plan.workspace_bytes);
 }
 
 }  // namespace deformkit::cpu

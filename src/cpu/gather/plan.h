@@ -18,6 +18,13 @@ inline constexpr int64_t kSampleGranule = 16;
 // additions to them would all wait for each other.
 inline constexpr int64_t kSpareRows = 4;
 
+// What a task copies of its pixels, to have them adjacent and in the compute type.
+enum class Staging {
+  kNone,
+  kPlane,    // All of them, at its start.
+  kCorners,  // Each tile's corners, for a call that reads only a few pixels.
+};
+
 struct GatherPlan {
   GatherShape shape;
   Isa isa = Isa::kBaseline;
@@ -27,8 +34,7 @@ struct GatherPlan {
   int64_t query_parts = 1;
   int64_t tile_queries = 1;
   int64_t tile_samples = 0;  // The tables' length.
-  // Whether a task copies its pixels to a plane. Otherwise it reads them in place.
-  bool stages_value = false;
+  Staging staging = Staging::kNone;
   // Whether positions and byte offsets within an image fit 32 bits.
   bool narrow_index = false;
 

@@ -38,7 +38,7 @@ TEST_P(Gather, RandomCallsMatchTheReferenceUnderEveryKindOfPlan) {
     }
     const cpu::GatherPlan plan = run(problem, pick(random, {1, 2, 3, 7, 16}));
     ASSERT_EQ(problem.mismatch(), "") << "seed " << seed << ", " << describe(plan);
-    paths.emplace(plan.stages_value, plan.query_parts > 1);
+    paths.emplace(plan.staging == cpu::Staging::kPlane, plan.query_parts > 1);
   }
   if (seed_count(240) >= 240) {
     EXPECT_EQ(paths.size(), 4U);
@@ -63,6 +63,22 @@ TEST_P(Gather, AWindowBeyond32BitsTakesWideIndices) {
       random);
   EXPECT_FALSE(run(problem, 2).narrow_index);
   EXPECT_EQ(problem.mismatch(), "");
+}
+
+TEST_P(Gather, FewQueriesOnALargeMapStageOnlyTheirCorners) {
+  int stagings = 0;
+  for (int seed = 0; seed < seed_count(40); ++seed) {
+    Random random(seed);
+    GatherCase test_case = random_gather(random, static_cast<DType>(seed % 4));
+    if (!test_case.is_attention) continue;
+    test_case.queries = pick(random, 1, 3);
+    test_case.sizes[0] = test_case.sizes[1] = 23;
+    GatherProblem problem = make_problem(test_case, random);
+    const cpu::GatherPlan plan = run(problem, pick(random, {1, 3}));
+    ASSERT_EQ(problem.mismatch(), "") << "seed " << seed << ", " << describe(plan);
+    stagings += plan.staging == cpu::Staging::kCorners ? 1 : 0;
+  }
+  EXPECT_GT(stagings, seed_count(40) / 8);
 }
 
 TEST_P(Gather, MorePointsThanATileHolds) {

@@ -137,6 +137,19 @@ DEFORMKIT_INLINE void read_records(const GatherTensor& tensor, const Records& re
   move_records<false>(tensor, records, to);
 }
 
+// One record, without the set-up that pays only for many.
+template <class Real>
+DEFORMKIT_INLINE void read_record(const GatherTensor& tensor, int64_t image, int64_t item,
+                                  int64_t group, Real* to) {
+  if (!tensor.dense || tensor.width() < kLanes<Real>) {
+    return read_records(tensor, {image, group, {item, item + 1}}, to);
+  }
+  with_elements<Real>(tensor.data, tensor.dtype, [&](auto* data) {
+    move_dense<false, kLanes<Real>>(data + tensor.record(image, item, group), 0, 1, tensor.width(),
+                                    to);
+  });
+}
+
 template <class Real>
 DEFORMKIT_INLINE void write_records(const GatherTensor& tensor, const Records& records,
                                     Real* from) {

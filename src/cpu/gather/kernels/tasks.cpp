@@ -40,7 +40,7 @@ class GatherTask {
     const Pixels value = value_pixels();
     for_each_tile([&](const Records& queries) {
       const RecordLookahead lookahead = next_reads(queries);
-      visit_corners(value, true, [&](auto block, int64_t channel) {
+      visit_value(value, [&](auto block, int64_t channel) {
         block.blend(tile_, value.first, channel, lookahead);
       });
       write_records(tensors_.output, queries, tile_.outputs);
@@ -55,7 +55,7 @@ class GatherTask {
       if (wanted.dots()) {
         const RecordLookahead lookahead = next_reads(queries);
         clear(tile_.dots, 4 * tile_.stride);
-        visit_corners(value, true, [&](auto block, int64_t channel) {
+        visit_value(value, [&](auto block, int64_t channel) {
           block.dot(tile_, value.first, channel, lookahead);
         });
       }
@@ -63,9 +63,9 @@ class GatherTask {
         const RecordLookahead lookahead =
             wanted.dots() ? next_writes(queries) : next_reads(queries);
         const Pixels target = plane_pixels(sums);
-        // Corners that were found in one plane serve any other.
-        const bool anew = !wanted.dots() || !value.is_plane;
-        visit_corners(target, anew, [&](auto block, int64_t channel) {
+        // Corners that were found in one whole plane serve any other.
+        if (!wanted.dots() || plan_.staging != Staging::kPlane) find_corners_in(target);
+        visit_corners(target, [&](auto block, int64_t channel) {
           block.scatter(tile_, target.first, channel, lookahead);
         });
       }
@@ -91,7 +91,7 @@ class GatherTask {
       lookahead.add(*tensor, last_tile ? next_image : own_.image, last_tile ? 0 : queries.items.end,
                     last_tile ? next_group : own_.group);
     }
-    if (plan_.stages_value && queries.items.begin < plan_.shape.pixels) {
+    if (plan_.staging == Staging::kPlane && queries.items.begin < plan_.shape.pixels) {
       lookahead.add(tensors_.value, next_image, queries.items.begin, next_group);
     }
     return lookahead;
@@ -126,10 +126,8 @@ class GatherTask {
     const GatherTensor& value = tensors_.value;
     Real* plane = region<Real>(scratch_, plan_.worker_regions.plane) + kSpareRows * tile_.channels;
     const Pixels staged = plane_pixels(cleared_plane(plane, false));
-    if (plan_.stages_value) {
-      read_records(value, all_pixels(), plane);
-      return staged;
-    }
+    if (plan_.staging == Staging::kPlane) read_records(value, all_pixels(), plane);
+    if (plan_.staging != Staging::kNone) return staged;
     const Real* first = region<Real>(value.data, 0) + value.record(own_.image, 0, own_.group);
     return {reinterpret_cast<std::uintptr_t>(first), value.column_stride * int64_t{sizeof(Real)},
             staged.spare_rows, false};
@@ -148,17 +146,53 @@ class GatherTask {
     }
   }
 
-  // Calls `use(block, channel)` for each block of channels, once the corners are in `pixels`.
+  // Calls `use(Index(), Corner())` with the types that address `pixels`.
   template <class Use>
-  DEFORMKIT_INLINE void visit_corners(const Pixels& pixels, bool anew, Use&& use) const {
-    const auto visit = [&](auto index, auto corner) {
-      if (anew) find_corners<decltype(index), decltype(corner)>(job_, tile_, pixels);
-      for_channel_blocks<Real, decltype(corner)>(tile_.channels, use);
-    };
+  DEFORMKIT_INLINE void with_corner_types(const Pixels& pixels, Use&& use) const {
     with_gather_index<Real>(plan_, [&](auto index) {
       // Only a plane has its spare rows within reach of 32 bits.
-      pixels.is_plane ? visit(index, index) : visit(index, int64_t{});
+      pixels.is_plane ? use(index, index) : use(index, int64_t{});
     });
+  }
+
+  void find_corners_in(const Pixels& pixels) const {
+    with_corner_types(pixels, [&](auto index, auto corner) {
+      find_corners<decltype(index), decltype(corner)>(job_, tile_, pixels);
+    });
+  }
+
+  // Copies the tile's corners into `plane`, one after another, and points the tile at the copies.
+  DEFORMKIT_NOINLINE void stage_corners(const Pixels& plane) const {
+    // With this stride a corner is its pixel's number, or else negative and in the spare rows.
+    find_corners_in({plane.first, 1, plane.spare_rows, true});
+    with_gather_index<Real>(plan_, [&](auto index) {
+      using Corner = decltype(index);
+      int64_t filled = 0;
+      for (int64_t sample = 0; sample < tile_.queries * tile_.points; ++sample) {
+        for (int64_t corner = 0; corner < 4; ++corner) {
+          Corner& place = region<Corner>(tile_.corners, 0)[corner * tile_.stride + sample];
+          if (place < 0) continue;
+          read_record(tensors_.value, own_.image, place, own_.group,
+                      reinterpret_cast<Real*>(plane.first + filled));
+          place = static_cast<Corner>(filled);
+          filled += plane.stride;
+        }
+      }
+    });
+  }
+
+  // Calls `use(block, channel)` for each block of channels. The tile's corners are in `pixels`.
+  template <class Use>
+  DEFORMKIT_INLINE void visit_corners(const Pixels& pixels, Use&& use) const {
+    with_corner_types(pixels, [&](auto /*index*/, auto corner) {
+      for_channel_blocks<Real, decltype(corner)>(tile_.channels, use);
+    });
+  }
+
+  template <class Use>
+  DEFORMKIT_INLINE void visit_value(const Pixels& value, Use&& use) const {
+    plan_.staging == Staging::kCorners ? stage_corners(value) : find_corners_in(value);
+    visit_corners(value, use);
   }
 
   const GatherJob& job_;
