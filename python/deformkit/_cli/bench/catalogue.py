@@ -11,6 +11,9 @@ GROUP_TITLES = {
     "many": "layers with many offset groups",
     "grouped": "grouped and depthwise layers",
     "tiny": "the overhead of a call",
+    "per-channel": "layers with 1 to 4 channels to an offset group",
+    "thin": "layers with 1 to 3 input or output channels",
+    "small-maps": "a few pixels and large weights",
     "unusual": "unusual kernels, channel counts and sizes",
     "offsets": "zero, smooth and huge offsets, in place of random ones",
     "1d-3d": "1D and 3D convolutions",
@@ -42,9 +45,19 @@ _DETR_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 
 CASES: tuple[Case, ...] = (
     *_LAYERS,
+    # Deformable large-kernel attention.
+    ConvCase("lka-k5", "per-channel", 1, 96, 96, (56, 56), kernel=5, groups=96, offset_groups=96),
+    ConvCase("dw-og16", "per-channel", 1, 64, 64, (56, 56), groups=64, offset_groups=16),
+    ConvCase("edvr-og64", "per-channel", 1, 64, 64, (96, 96), offset_groups=64),
+    ConvCase("3-to-16", "thin", 1, 3, 16, (224, 224)),  # a first layer
+    ConvCase("gray", "thin", 1, 1, 16, (224, 224)),
+    ConvCase("rgb", "thin", 1, 3, 3, (256, 256)),  # a learned warp
+    ConvCase("head", "thin", 1, 256, 1, (56, 56), kernel=1),
+    ConvCase("p6", "small-maps", 1, 256, 256, (4, 6)),  # the top of a feature pyramid
+    ConvCase("p7", "small-maps", 1, 512, 512, (2, 2), stride=2),
+    ConvCase("4x4", "unusual", 1, 4, 4, (4, 4)),
     ConvCase("kernel-1", "unusual", 1, 256, 256, (56, 56), kernel=1),
     ConvCase("kernel-7", "unusual", 1, 32, 32, (96, 96), kernel=7),
-    ConvCase("3-to-16", "unusual", 1, 3, 16, (224, 224)),
     ConvCase("100-to-75", "unusual", 1, 100, 75, (75, 100)),
     ConvCase("small-map", "unusual", 1, 512, 512, (16, 16)),
     ConvCase("1080p", "unusual", 1, 16, 16, (1080, 1920)),
@@ -56,8 +69,11 @@ CASES: tuple[Case, ...] = (
     ),
     ConvCase("conv1d", "1d-3d", 8, 256, 256, (4096,)),
     ConvCase("conv3d", "1d-3d", 1, 32, 32, (32, 32, 32)),
+    ConvCase("gray-3d", "1d-3d", 1, 1, 16, (32, 64, 64)),
+    ConvCase("depthwise-3d", "1d-3d", 1, 64, 64, (16, 32, 32), groups=64),
     *(AggregateCase(f"intern-{n}", "aggregation", 8, n, 224 // n) for n in (56, 28, 14, 7)),
     AttentionCase("encoder", "attention", 1, _DETR_LEVELS),
     AttentionCase("decoder", "attention", 1, _DETR_LEVELS, queries=300),
+    AttentionCase("one-query", "attention", 1, ((100, 150),), queries=1),
     ConvCase("restore-23", "large", 23, 160, 64, (256, 256), offset_groups=8),
 )

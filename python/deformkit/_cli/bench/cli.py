@@ -7,6 +7,7 @@ examples:
   python -m deformkit bench                  the layers of published networks
   python -m deformkit bench many --quick     one class of them, without peers
   python -m deformkit bench --input 2x64x80x80 --kernel 5 --offset-groups 4
+  python -m deformkit bench --sweep 300      random layers, and the worst of them
 """
 
 import argparse
@@ -23,17 +24,18 @@ from typing import Any
 
 import torch
 
-from deformkit._cli.bench import machine, report, targets, variants
+from deformkit._cli.bench import machine, report, sweep, targets, variants
 from deformkit._cli.bench.case import Case, Settings
 from deformkit._cli.bench.catalogue import CASES, DEFAULT_GROUPS, GROUP_TITLES
 from deformkit._cli.bench.conv import ConvCase
-from deformkit._cli.bench.measure import Bench, Effort
+from deformkit._cli.bench.measure import Bench, Effort, Variant
 from deformkit._cli.bench.results import CaseResult, Verdict
 from deformkit._runtime.library import FallbackWarning, load_failure
 from deformkit._tools.table import as_text
 
 _FULL = Effort(turns=15, seconds=1.0)
 _QUICK = Effort(turns=7, seconds=0.25)
+_SWEEP = Effort(turns=5, seconds=0.1)
 _LAYER_FLAGS = ("out_channels", "kernel", "stride", "groups", "offset_groups")
 
 
@@ -87,6 +89,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write JSON to FILE, or in place of the tables",
     )
+
+    add("--sweep", type=_count, metavar="N", help="time N random layers in place of named ones")
+    add("--seed", type=int, default=0, metavar="N", help="of the sweep (default: 0)")
 
     add = parser.add_argument_group("settings").add_argument
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
@@ -162,6 +167,32 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
     return [replace(case, batch=arguments.batch or case.batch) for case in cases]
 
 
+def _runs(arguments: argparse.Namespace, settings: Settings) -> list[list[Variant]]:
+    """For each case, the ways in which it is run. The first is the plain one."""
+    in_full = not arguments.quick
+    if arguments.sweep:
+        fixed = (arguments.names, arguments.input, arguments.batch, arguments.targets)
+        if (
+            any(fixed)
+            or settings.dtype != Settings.dtype
+            or settings.channels_last
+            or settings.tf32
+        ):
+            raise _Refusal(
+                "--sweep draws its own layers, dtypes and memory formats: leave out the names and flags for those"
+            )
+        drawn = sweep.layers(arguments.sweep, arguments.seed, settings)
+        return [[variants.plain(*layer, peers=in_full, weighed=False)] for layer in drawn]
+    if arguments.targets:
+        return [
+            variants.for_targets(case, settings, quick=not in_full) for case in _cases(arguments)
+        ]
+    return [
+        [variants.plain(case, settings, peers=in_full, weighed=in_full)]
+        for case in _cases(arguments)
+    ]
+
+
 def _json_file(arguments: argparse.Namespace) -> Path | None:
     """Checked before the run, which takes minutes."""
     if arguments.json in (None, "-"):
@@ -196,18 +227,18 @@ class _Progress:
 
 
 def _measure(
-    cases: list[Case], settings: Settings, arguments: argparse.Namespace
+    runs: list[list[Variant]], settings: Settings, arguments: argparse.Namespace
 ) -> Iterator[CaseResult]:
-    quick = arguments.quick
-    progress = _Progress(len(cases))
-    with contextlib.closing(Bench(settings, _QUICK if quick else _FULL, progress)) as bench:
-        for index, case in enumerate(cases):
-            progress.begin(index, case.name)
-            if arguments.targets:
-                runs = variants.for_targets(case, settings, quick=quick)
-            else:
-                runs = [variants.plain(case, settings, peers=not quick, weighed=not quick)]
-            result = bench.measure(case, runs)
+    effort = _SWEEP if arguments.sweep else _QUICK if arguments.quick else _FULL
+    progress = _Progress(len(runs))
+    with contextlib.closing(Bench(settings, effort, progress)) as bench:
+        for index, ways in enumerate(runs):
+            plain = ways[0]
+            progress.begin(index, plain.case.name)
+            result = bench.measure(plain.case, ways)
+            if arguments.sweep:
+                layout = " channels-last" if plain.settings.channels_last else ""
+                result.description += f" {plain.settings.dtype}{layout}"
             progress.end(result)
             yield result
     progress("")
@@ -229,7 +260,8 @@ def _document(
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        settings, cases, json_file = _settings(arguments), _cases(arguments), _json_file(arguments)
+        settings = _settings(arguments)
+        runs, json_file = _runs(arguments, settings), _json_file(arguments)
     except _Refusal as refusal:
         return arguments.refuse(str(refusal))
     if failure := load_failure("cpu"):
@@ -237,7 +269,7 @@ def run(arguments: argparse.Namespace) -> int:
     has_targets = settings == Settings() and not arguments.batch
     results = []
     try:
-        for result in _measure(cases, settings, arguments):
+        for result in _measure(runs, settings, arguments):
             results.append(result)
             verdicts = list(targets.judge(results)) if has_targets else []
             document = _document(results, settings, verdicts)
@@ -250,7 +282,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(document, indent=1))
     else:
         print(report.heading(document["device"], settings, document["versions"]))
-        for table in report.tables(results, verdicts):
+        for table in sweep.tables(results) if arguments.sweep else report.tables(results, verdicts):
             print("\n" + as_text(table))
         print("", *document["notes"], sep="\n")
     return int(any(m.is_our_fault for result in results for m in result.measurements))

@@ -29,6 +29,7 @@ class ConvCase(Case):
     groups: int = 1
     offset_groups: int = 1
     offsets: str = "random"
+    dilation: int = 1
 
     @property
     def rank(self) -> int:
@@ -36,18 +37,20 @@ class ConvCase(Case):
 
     @property
     def padding(self) -> int:
-        return self.kernel // 2
+        return self.kernel // 2 * self.dilation
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        kernel, stride, dilation = ([value] * self.rank for value in (self.kernel, self.stride, 1))
+        kernel, stride, dilation = (
+            [value] * self.rank for value in (self.kernel, self.stride, self.dilation)
+        )
         padding = [self.padding] * 2 * self.rank
         return tuple(output_size(self.size, kernel, stride, padding, dilation))
 
     def describe(self) -> str:
         shape = "x".join(map(str, (self.batch, self.in_channels, *self.size)))
-        usual = {"k": 3, "s": 1, "g": 1, "og": 1}
-        values = (self.kernel, self.stride, self.groups, self.offset_groups)
+        usual = {"k": 3, "s": 1, "d": 1, "g": 1, "og": 1}
+        values = (self.kernel, self.stride, self.dilation, self.groups, self.offset_groups)
         unusual = [f"{k}{v}" for k, v in zip(usual, values, strict=True) if v != usual[k]]
         return " ".join([f"{shape}->{self.out_channels}", *unusual])
 
@@ -103,7 +106,11 @@ class ConvCase(Case):
 
     def planned_scratch(self, tensors: Tensors) -> tuple[int, int]:
         ordered = (tensors[name] for name in ("input", "offset", "weight", "bias", "mask"))
-        geometry = [self.stride] * self.rank, [self.padding] * 2 * self.rank, [1] * self.rank
+        geometry = (
+            [self.stride] * self.rank,
+            [self.padding] * 2 * self.rank,
+            [self.dilation] * self.rank,
+        )
         plans = getattr(torch.ops.deformkit, f"_deform_conv{self.rank}d_plans_cpu")
         return plans(*ordered, *geometry, True)[1:]
 
@@ -111,12 +118,12 @@ class ConvCase(Case):
 def _ours(case: ConvCase, tensors: Tensors, settings: Settings) -> Call:
     convolve = getattr(deformkit, f"deform_conv{case.rank}d")
     input, offset, mask, weight, bias = tensors.values()
-    stride, padding = case.stride, case.padding
-    return lambda: convolve(input, offset, weight, bias, stride, padding, 1, mask)
+    stride, padding, dilation = case.stride, case.padding, case.dilation
+    return lambda: convolve(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
 def _dense(case: ConvCase, tensors: Tensors, settings: Settings) -> Call:
     convolve = getattr(F, f"conv{case.rank}d")
     input, _, _, weight, bias = tensors.values()
-    stride, padding, groups = case.stride, case.padding, case.groups
-    return lambda: convolve(input, weight, bias, stride, padding, 1, groups)
+    stride, padding, dilation, groups = case.stride, case.padding, case.dilation, case.groups
+    return lambda: convolve(input, weight, bias, stride, padding, dilation, groups)

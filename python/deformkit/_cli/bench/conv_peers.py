@@ -23,6 +23,8 @@ class Layer(Protocol):
     @property
     def padding(self) -> int: ...
     @property
+    def dilation(self) -> int: ...
+    @property
     def groups(self) -> int: ...
     @property
     def offset_groups(self) -> int: ...
@@ -36,13 +38,14 @@ def _torchvision(case: Layer, tensors: Tensors, settings: Settings) -> Call:
         for name, tensor in tensors.items():
             tensors[name] = tensor.detach().half().requires_grad_(tensor.requires_grad)
     input, offset, mask, weight, bias = tensors.values()
-    return lambda: deform_conv2d(input, offset, weight, bias, case.stride, case.padding, 1, mask)
+    geometry = case.stride, case.padding, case.dilation
+    return lambda: deform_conv2d(input, offset, weight, bias, *geometry, mask)
 
 
 def _mmcv(case: Layer, tensors: Tensors, settings: Settings) -> Call:
     from mmcv.ops import modulated_deform_conv2d
 
-    geometry = case.stride, case.padding, 1, case.groups, case.offset_groups
+    geometry = case.stride, case.padding, case.dilation, case.groups, case.offset_groups
     return lambda: modulated_deform_conv2d(*tensors.values(), *geometry)
 
 
@@ -58,6 +61,7 @@ def _onnx_runtime(case: Layer, tensors: Tensors, settings: Settings) -> Call:
         ["input", "weight", "offset", "bias", "mask"],
         ["output"],
         strides=[case.stride] * 2,
+        dilations=[case.dilation] * 2,
         pads=[case.padding] * 4,
         group=case.groups,
         offset_group=case.offset_groups,
@@ -94,7 +98,7 @@ def _openvino(case: Layer, tensors: Tensors, settings: Settings) -> Call:
         strides=[case.stride] * 2,
         pads_begin=[case.padding] * 2,
         pads_end=[case.padding] * 2,
-        dilations=[1, 1],
+        dilations=[case.dilation] * 2,
         mask=mask,
         group=case.groups,
         deformable_group=case.offset_groups,

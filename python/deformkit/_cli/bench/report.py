@@ -20,7 +20,7 @@ def figure(value: float) -> str:
     return f"{value:.{decimals}f}"
 
 
-def _ratio(value: float) -> str:
+def ratio(value: float) -> str:
     return f"{value:.2f}x" if value < 10 else f"{figure(value)}x"
 
 
@@ -77,7 +77,7 @@ def _time_table(results: list[CaseResult], yardstick: str, timed_pass: str) -> T
                 figure(1e3 * ours.seconds),
                 figure(1e3 * other.seconds),
             ]
-            + [_ratio(1 / ratio if rival else ratio) for ratio in ratios[: 1 if peers else 2]]
+            + [ratio(1 / own if rival else own) for own in ratios[: 1 if peers else 2]]
             + [_peer_cell(result.find(timed_pass, peer), ours.seconds) for peer in peers]
         )
     header = ["layer", "size", OURS, yardstick, "speed-up" if rival else f"ours / {yardstick}"]
@@ -90,7 +90,7 @@ def _peer_cell(peer: Measurement | None, our_seconds: float) -> str:
         return ""
     if peer.seconds is None:
         return "failed"
-    cell = f"{figure(1e3 * peer.seconds)} ({_ratio(peer.seconds / our_seconds)})"
+    cell = f"{figure(1e3 * peer.seconds)} ({ratio(peer.seconds / our_seconds)})"
     return f"differs: {cell}" if peer.disagreement else cell
 
 
@@ -121,7 +121,7 @@ def _grid(
 
 
 def _verdict_cell(verdict: Verdict) -> str:
-    value = _ratio(verdict.value) if verdict.unit == "x" else figure(verdict.value) + verdict.unit
+    value = ratio(verdict.value) if verdict.unit == "x" else figure(verdict.value) + verdict.unit
     if verdict.limit is None:
         return value
     bound = f"{'at most' if verdict.at_most else 'at least'} {verdict.limit:g}"

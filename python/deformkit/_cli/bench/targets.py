@@ -96,7 +96,7 @@ def _against_dense(what: str, variant: str) -> list[Target]:
     return [
         Target(what, ["one"], figure, (1.10, 1.25)),
         Target(what, ["one"], figure, (1.25, None), each=True),
-        Target(what, ["many"], figure, (1.8, 2.2)),
+        Target(what, ["many"], figure, (1.3, 1.4)),
     ]
 
 
@@ -112,6 +112,7 @@ def _bfloat16_targets() -> list[Target]:
 
 def _targets() -> list[Target]:
     dense, over_dense = "time / dense", slowdown(DENSE)
+    peer = "speed-up over fastest peer"
     scaled, bound = v.SCALED_LAYERS, _scratch_bound_mib("restore-23", 64)
     return [
         *_against_dense(dense, ""),
@@ -119,16 +120,30 @@ def _targets() -> list[Target]:
         Target(dense, ["one"], over_dense, (1.5, 2), each=True),
         Target(dense, ["many"], over_dense, (3, 4), each=True),
         Target(dense, ["conv1d"], over_dense, (1.3, math.inf)),
-        Target(dense, ["conv3d"], over_dense, (2.5, 3)),
+        Target(dense, ["conv3d"], over_dense, (1.7, 1.9)),
+        Target(dense, ["gray-3d", "depthwise-3d"], over_dense, (4, 4), each=True),
+        Target(dense, ["grouped"], over_dense, (1.6, 2)),
+        Target(dense, ["thin"], over_dense, (3, 3), each=True),
+        Target(dense, ["small-maps"], over_dense, (1.5, 1.5), each=True),
+        Target(dense, ["4x4"], over_dense, (1.4, None)),
+        Target(peer, ["small-maps"], _over_fastest_peer, (1, 1), False, True),
+        Target(peer, ["per-channel"], _over_fastest_peer, (6, None), False, True),
+        Target(
+            "speed-up over torchvision",
+            ["per-channel"],
+            speedup(TORCHVISION),
+            (None, 33),
+            False,
+            True,
+        ),
+        Target("bf16: time / fp32", ["one-query"], _time_as(v.BFLOAT16), (2, 2)),
         *(
             Target("speed-up over grid_sample", [where], speedup(GRID_SAMPLE), (15, 8), False, True)
             for where in ("encoder", "aggregation")
         ),
         Target("time / own forward", ["grouped"], _over_own_forward, (None, 4)),
         Target("speed-up over ONNX Runtime", ["grouped"], speedup(ONNX_RUNTIME), (5, None), False),
-        Target(
-            "speed-up over fastest peer", DEFAULT_GROUPS, _over_fastest_peer, (1, None), False, True
-        ),
+        Target(peer, DEFAULT_GROUPS, _over_fastest_peer, (1, None), False, True),
         Target(
             "speed-up over torchvision",
             ["grouped", "tiny"],

@@ -39,7 +39,10 @@ def for_targets(case: Case, settings: Settings, *, quick: bool) -> list[Variant]
             Variant(MANY_THREADS, case, crowded, (OURS,), timed=False, weighed=True),
         ]
     in_full = not quick and case.group in DEFAULT_GROUPS
-    variants = [plain(case, settings, peers=in_full, weighed=in_full)]
+    peers = in_full or (not quick and case.group in ("per-channel", "small-maps"))
+    variants = [plain(case, settings, peers=peers, weighed=in_full)]
+    if case.name == "one-query":
+        variants.append(Variant(BFLOAT16, case, replace(settings, dtype="bfloat16"), (OURS,)))
     if case.group in REAL_GROUPS:
         variants += [
             Variant(CHANNELS_LAST, case, replace(settings, channels_last=True), (OURS,)),
