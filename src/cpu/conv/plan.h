@@ -3,7 +3,7 @@
 // The forward pass takes these steps, and the kernels use these words:
 // 1. A *chunk*, which is one image or a few MiB of small ones, is *staged*: copied into
 //    channels-last planes with a border of zeros (see channel_layout.h and staged_layout.h).
-// 2. A *tile* is up to 96 consecutive output pixels. Its *sample table* holds the position and the
+// 2. A *tile* is about 96 consecutive output pixels. Its *sample table* holds the position and the
 //    corner weights of each pixel's sample at each tap.
 // 3. The samples are interpolated into a *panel*, a matrix with a row for each of the tile's
 //    pixels. Its columns are part of the *depth*: the (channel, tap) pairs that an output sums

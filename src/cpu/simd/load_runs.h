@@ -12,19 +12,23 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 // The lanes of `a`, and then those of `b`.
 template <class T, int... Lane>
-DEFORMKIT_INLINE Vec<T, 2 * sizeof...(Lane)> join(Vec<T, sizeof...(Lane)> a, Vec<T, sizeof...(Lane)> b,
-                                                std::integer_sequence<int, Lane...> /*lanes*/) {
+DEFORMKIT_INLINE Vec<T, 2 * sizeof...(Lane)> join(Vec<T, sizeof...(Lane)> a,
+                                                  Vec<T, sizeof...(Lane)> b,
+                                                  std::integer_sequence<int, Lane...> /*lanes*/) {
   using Whole = Vec<T, 2 * sizeof...(Lane)>;
   // Left to itself, GCC first clears the upper halves, and takes neither operand from memory.
   // NOLINTBEGIN(portability-simd-intrinsics)
 #ifdef __AVX__
   if constexpr (sizeof(Whole) == 32) {
-    return __builtin_bit_cast(Whole, _mm256_set_m128(__builtin_bit_cast(__m128, b), __builtin_bit_cast(__m128, a)));
+    return __builtin_bit_cast(
+        Whole, _mm256_set_m128(__builtin_bit_cast(__m128, b), __builtin_bit_cast(__m128, a)));
   }
 #endif
 #ifdef __AVX512DQ__
   if constexpr (sizeof(Whole) == 64) {
-    return __builtin_bit_cast(Whole, _mm512_insertf32x8(_mm512_castps256_ps512(__builtin_bit_cast(__m256, a)), __builtin_bit_cast(__m256, b), 1));
+    return __builtin_bit_cast(
+        Whole, _mm512_insertf32x8(_mm512_castps256_ps512(__builtin_bit_cast(__m256, a)),
+                                  __builtin_bit_cast(__m256, b), 1));
   }
 #endif
   // NOLINTEND(portability-simd-intrinsics)

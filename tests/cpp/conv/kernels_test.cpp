@@ -35,6 +35,7 @@ class ConvKernels : public ::testing::TestWithParam<cpu::Isa> {
     return find_mismatch(problem, results, product_dtype(plans));
   }
 
+  static void expect_the_same_bits(ConvCase test_case, cpu::Route route);
   static std::set<std::string> run_random_cases(std::optional<cpu::Route> route, int seeds);
 
   static std::optional<DType> product_dtype(const Plans& plans) {
@@ -184,6 +185,29 @@ TEST_P(ConvKernels, MatchTheReferenceOnDepthwiseLayersOfEveryBlockWidth) {
   }
 }
 
+// Neither pixels that pad a vector nor channels that pad a block may bring a NaN in.
+TEST_P(ConvKernels, KeepAPixelThatNoSampleTouchesOutOfEveryResult) {
+  using enum cpu::Route;
+  for (const cpu::Route route : {kPacked, kPixelLanes, kUnpacked}) {
+    Random random(7);
+    ConvCase test_case = same_size_3x3(3, 5, 17);
+    test_case.options = {.stride = {3, 3, 1}};
+    ConvProblem problem = make_problem(test_case, random);
+    problem.offset.assign(std::vector<double>(problem.offset.count(), 1.25));
+    std::vector<double> pixels = problem.input.values();
+    for (std::size_t index = 0; index < pixels.size(); ++index) {
+      if (index % 17 == 0 || index / 17 % 17 == 0) pixels[index] = NAN;
+    }
+    problem.input.assign(pixels);
+    ConvResults results(problem);
+    const Plans plans = make_plans(problem, results, machine(1), route);
+    ASSERT_TRUE(plans.forward.route == route && plans.backward.route == route);
+    run_plans(plans, problem, results, nullptr);
+    EXPECT_EQ(find_mismatch(problem, results), "");
+    for (const double value : results.grad_weight->values()) ASSERT_FALSE(std::isnan(value));
+  }
+}
+
 TEST_P(ConvKernels, RoundAsTheCallingThreadDoes) {
   Random random(5);
   const ConvProblem problem = make_problem(same_size_3x3(8, 8, 16), random);
@@ -221,22 +245,23 @@ TEST_P(ConvKernels, MatchTheReferenceWhenCoordinatesPass32Bits) {
   EXPECT_EQ(mismatch(problem, machine(2)), "");
 }
 
-TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
+void ConvKernels::expect_the_same_bits(ConvCase test_case, cpu::Route route) {
   Random random(4);
-  ConvCase test_case = same_size_3x3(40, 24, 30);
+  const auto side = static_cast<std::size_t>(test_case.input_size[0]);
   test_case.offsets = Offsets::kFar;
   ConvProblem problem = make_problem(test_case, random);
   // Half of the taps all aim at one pixel, so that their updates of grad_input collide.
   std::vector<double> offsets = problem.offset.values();
   for (std::size_t index = 0; index < offsets.size() / 2; ++index) {
-    const std::size_t at = index / 900 % 2 == 0 ? index % 900 / 30 : index % 30;
-    offsets[index] = 14.5 - static_cast<double>(at);
+    const std::size_t at = index / side / side % 2 == 0 ? index / side % side : index % side;
+    offsets[index] = (static_cast<double>(side) - 1) / 2 - static_cast<double>(at);
   }
   problem.offset.assign(offsets);
   for (const int threads : {2, 7, 64}) {
     ConvResults first(problem);
     ConvResults second(problem);
-    const Plans plans = make_plans(problem, first, machine(threads));
+    const Plans plans = make_plans(problem, first, machine(threads), route);
+    ASSERT_EQ(plans.backward.route, route);
     run_plans(plans, problem, first, on_real_threads);
     run_plans(plans, problem, second, last_job_first);
     EXPECT_EQ(find_mismatch(problem, first), "") << threads;
@@ -247,6 +272,12 @@ TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
       EXPECT_TRUE((first.*gradient)->memory() == (second.*gradient)->memory()) << threads;
     }
   }
+}
+
+TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
+  expect_the_same_bits(same_size_3x3(40, 24, 30), cpu::Route::kPacked);
+  expect_the_same_bits(same_size_3x3(3, 24, 30), cpu::Route::kPixelLanes);
+  expect_the_same_bits(same_size_3x3(40, 24, 8), cpu::Route::kUnpacked);
 }
 
 // A 1x1 convolution of one channel is a product, which is exact in float32.

@@ -45,7 +45,7 @@ def test_means_are_geometric_and_the_worst_layer_is_judged_alone():
         (False, "bf16: time / fp32", 1.15, 0.8, True),
         (True, "channels-last: time / NCHW", 1, 1.1, False),
         (True, "2nd thread: gain / dense's", 0.9, 0.75, False),
-        (True, "AVX2: time / dense", 1.8, 1.5, True),
+        (True, "AVX2: time / dense", 1.3, 1.5, False),
         (True, "speed-up over fastest peer", 1, 0.9, False),
         (True, "10x batch: time", 11, 10.5, True),
         (True, "10x pixels: time", 11, 12, False),

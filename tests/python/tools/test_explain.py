@@ -33,6 +33,18 @@ def test_it_names_the_kernel(native, device):
         assert f"{kernel} kernel, {native}" in explained(make_call(**LAYER_KINDS[kind]))
 
 
+@pytest.mark.parametrize(
+    ("input", "offset", "weight", "words"),
+    [
+        ((1, 8, 32, 32), (1, 144, 32, 32), (8, 8, 3, 3), "pixel-lane kernel.*?fills only 1 of"),
+        ((1, 256, 2, 3), (1, 18, 2, 3), (256, 256, 3, 3), "unpacked kernel.*?not pay for 6 pixels"),
+    ],
+)
+def test_it_says_why_a_layer_has_a_kernel_of_its_own(input, offset, weight, words):
+    tensors = (torch.empty(shape, device="meta") for shape in (input, offset, weight))
+    assert len(re.findall(words, explain(*tensors, padding=1), re.DOTALL)) == 2
+
+
 def test_it_runs_nothing(device):
     call = make_call(device)
     with OperatorLog() as log:

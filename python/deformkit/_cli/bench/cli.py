@@ -179,7 +179,8 @@ def _runs(arguments: argparse.Namespace, settings: Settings) -> list[list[Varian
             or settings.tf32
         ):
             raise _Refusal(
-                "--sweep draws its own layers, dtypes and memory formats: leave out the names and flags for those"
+                "--sweep draws its own layers, dtypes and memory formats: "
+                "leave out the names and flags for those"
             )
         drawn = sweep.layers(arguments.sweep, arguments.seed, settings)
         return [[variants.plain(*layer, peers=in_full, weighed=False)] for layer in drawn]

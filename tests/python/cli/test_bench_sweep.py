@@ -1,0 +1,67 @@
+"""The sweep of random layers. No test here depends on the kernels' speed."""
+
+import pytest
+
+from deformkit._cli.bench import cli, sweep
+from deformkit._cli.bench.case import FORWARD, OURS, Contestant, Settings
+from deformkit._cli.bench.measure import Effort
+from deformkit._cli.bench.results import CaseResult, Measurement
+from deformkit._cli.main import main
+
+
+def test_a_seed_fixes_the_layers_and_they_vary_in_everything():
+    drawn = list(sweep.layers(200, 1, Settings()))
+    assert drawn == list(sweep.layers(200, 1, Settings())) != list(sweep.layers(200, 2, Settings()))
+    for field in (
+        "batch",
+        "in_channels",
+        "kernel",
+        "stride",
+        "dilation",
+        "groups",
+        "offset_groups",
+    ):
+        assert len({getattr(layer, field) for layer, _ in drawn}) > 1, field
+    assert len({(settings.dtype, settings.channels_last) for _, settings in drawn}) == 8
+
+
+def test_the_tables_rank_our_time_over_the_fastest_peers():
+    def result(name, ours):
+        times = [
+            (OURS, "ours", ours),
+            ("dense", "yardstick", 1),
+            ("a", "peer", 9),
+            ("b", "peer", 4),
+        ]
+        found = [Measurement(who, role, "", FORWARD, seconds=time) for who, role, time in times]
+        return CaseResult(name, "sweep", "", found)
+
+    summary, _, against_peers = sweep.tables([result("quick", 2), result("slow", 8)])
+    assert [row[2] for row in summary.rows] == ["4.00x", "1.00x"]
+    assert [row[-3:] for row in summary.rows] == [["2", "2", "1"], ["2", "1", "0"]]
+    assert [(row[0], row[-1]) for row in against_peers.rows] == [
+        ("slow", "2.00x"),
+        ("quick", "0.50x"),
+    ]
+
+
+def test_the_command_runs_dilated_layers_and_agrees_with_torchvision(
+    monkeypatch, capsys, set_threads
+):
+    monkeypatch.setattr(cli, "_SWEEP", Effort(turns=1, seconds=0))
+    monkeypatch.setattr(sweep, "_MOST_SAMPLES", 5000)
+    monkeypatch.setattr(sweep, "_DTYPES", ("float32",))
+    monkeypatch.setattr(Contestant, "is_peer", False)  # It saves starting processes.
+    monkeypatch.setattr(
+        Contestant, "can_run", lambda self, _: self.name not in ("openvino", "mmcv")
+    )
+    assert main(["bench", "--sweep", "24"]) == 0
+    printed = capsys.readouterr().out
+    assert " d2 " in printed or " d3 " in printed
+    assert "Results agree with those of torchvision, onnxruntime" in printed
+
+
+def test_it_takes_no_layer_by_name(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "tiny", "--sweep", "3"])
+    assert "--sweep draws its own layers" in capsys.readouterr().err
