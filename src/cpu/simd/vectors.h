@@ -149,24 +149,24 @@ DEFORMKIT_INLINE V sum_each(V (&rows)[Lanes]) {
   }
 }
 
-// The same for four rows of any length.
-template <class V>
-DEFORMKIT_INLINE auto sum_each_of_four(const V (&rows)[4]) {
-  using Four = Vec<std::remove_cvref_t<decltype(rows[0][0])>, 4>;
-  if constexpr (kLanesOf<V> >= 4) {
+// Adds the sum of the lanes of rows[i] to to[i].
+template <class V, class T>
+DEFORMKIT_INLINE void add_lane_sums(const V (&rows)[4], T* to) {
+  constexpr int kCount = kLanesOf<V>;
+  if constexpr (kCount >= 4) {
     // Every four lanes of this hold a share of each row's sum.
     const V shares = add_runs<2>(add_runs<1>(rows[0], rows[1]), add_runs<1>(rows[2], rows[3]));
-    Four total = -Four{};
+    auto total = load<4>(to);
     DEFORMKIT_UNROLL
-    for (int lane = 0; lane < kLanesOf<V>; lane += 4) {
-      total += Four{shares[lane], shares[lane + 1], shares[lane + 2], shares[lane + 3]};
+    for (int lane = 0; lane < kCount; lane += 4) {
+      total += Vec<T, 4>{shares[lane], shares[lane + 1], shares[lane + 2], shares[lane + 3]};
     }
-    return total;
+    store(to, total);
   } else {
-    const auto sum = [](V row) {
-      return kLanesOf<V> == 2 ? row[0] + row[kLanesOf<V> - 1] : row[0];
-    };
-    return Four{sum(rows[0]), sum(rows[1]), sum(rows[2]), sum(rows[3])};
+    DEFORMKIT_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      to[row] += kCount == 2 ? rows[row][0] + rows[row][kCount - 1] : rows[row][0];
+    }
   }
 }
 

@@ -52,11 +52,12 @@ DEFORMKIT_NOINLINE void add_dot_rows(const Dots<Real>& dots, int64_t row, int64_
     }
     DEFORMKIT_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Vec<Real, kDotColumns> totals = sum_each_of_four(sums[i]);
       Real* to = dots.result.at(row + i, column);
       if (columns == kDotColumns && dots.result.column_stride == 1) {
-        store(to, load<kDotColumns>(to) + totals);
+        add_lane_sums(sums[i], to);
       } else {
+        Real totals[kDotColumns] = {};
+        add_lane_sums(sums[i], totals);
         for (int j = 0; j < columns; ++j) to[j * dots.result.column_stride] += totals[j];
       }
     }

@@ -115,8 +115,7 @@ struct BlockLoops {
             products[corner] += gradient[v] * load<kWide>(vectors.at(pixel, v));
           }
         }
-        Real* dots = tile.dots + 4 * sample;
-        store(dots, load<4>(dots) + sum_each_of_four(products));
+        add_lane_sums(products, tile.dots + 4 * sample);
       }
     }
   }
