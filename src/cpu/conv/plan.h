@@ -1,6 +1,7 @@
 // How a convolution runs on the CPU. A plan is a pure function of the shape and the machine.
 //
-// The forward pass takes these steps, and the kernels use these words:
+// The usual forward pass takes these steps (`Route` has the others), and the kernels use these
+// words:
 // 1. A *chunk*, which is one image or a few MiB of small ones, is *staged*: copied into
 //    channels-last planes with a border of zeros (see channel_layout.h and staged_layout.h).
 // 2. A *tile* is about 96 consecutive output pixels. Its *sample table* holds the position and the
@@ -89,6 +90,10 @@ struct ConvPlan {
 
   // Rows in a table of samples for each tap: offsets, mask, presence and corner weights.
   DEFORMKIT_INLINE int64_t table_rows() const { return shape.rank + 2 + shape.corners(); }
+
+  DEFORMKIT_INLINE bool starts_group(int64_t channel) const {
+    return channel % shape.group_inputs() == 0;
+  }
 
   DEFORMKIT_INLINE int64_t panel_rows() const {
     return route == Route::kPixelLanes ? panel_depth : tile_pixels;

@@ -47,7 +47,10 @@ void plan_tasks(GatherPlan& plan, const GatherTensor& value, const Machine& mach
                         element_size(shape.dtype) == real_bytes(shape);
   const int64_t units = larger(shape.batch, 1) * shape.groups;
   const int64_t planes = 3 * shape.groups + 2 * kMiB * machine.threads / plan.plane_bytes;
-  const int64_t must_stage = reads && !in_place ? 1 : 0;
+  if (reads && !in_place) {
+    plan.staging = 4 * samples_per_pixel(shape) < 1 ? Staging::kCorners : Staging::kPlane;
+  }
+  const int64_t must_stage = plan.staging == Staging::kPlane ? 1 : 0;
 
   int64_t workers = useful_workers(machine, estimated_cycles(plan));
   int64_t most_parts = larger(ceil_div(shape.queries(), plan.tile_queries), 1);
@@ -64,8 +67,7 @@ void plan_tasks(GatherPlan& plan, const GatherTensor& value, const Machine& mach
   const bool scattered = value.column_stride != shape.channels;
   const bool pays = samples_per_pixel(shape) >= kSamplesPerStagedPixel * plan.query_parts;
   const bool fits = plan.workers + (sums ? sum_planes : 0) <= planes;
-  if (must_stage != 0 || (reads && scattered && pays && fits)) plan.staging = Staging::kPlane;
-  if (must_stage != 0 && 4 * samples_per_pixel(shape) < 1) plan.staging = Staging::kCorners;
+  if (reads && in_place && scattered && pays && fits) plan.staging = Staging::kPlane;
 }
 
 int64_t staged_pixels(const GatherPlan& plan) {

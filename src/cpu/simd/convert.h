@@ -27,7 +27,8 @@ DEFORMKIT_INLINE void with_elements(std::byte* data, DType dtype, Use&& use) {
   use(reinterpret_cast<Real*>(data));
 }
 
-// The processor's own conversions of float16, for the vector widths that it has them in.
+// The processor's own conversions of float16, for the vector widths that it has them in. Arm's
+// round as the thread's other arithmetic does, which is to nearest unless a program changes that.
 template <int Lanes>
 struct Float16Instructions {};
 

@@ -70,7 +70,7 @@ TEST_P(Gather, FewQueriesOnALargeMapStageOnlyTheirCorners) {
   for (int seed = 0; seed < seed_count(40); ++seed) {
     Random random(seed);
     GatherCase test_case = random_gather(random, static_cast<DType>(seed % 4));
-    if (!test_case.is_attention) continue;
+    test_case.window.stride = {11, 11};
     test_case.queries = pick(random, 1, 3);
     test_case.sizes[0] = test_case.sizes[1] = 23;
     GatherProblem problem = make_problem(test_case, random);

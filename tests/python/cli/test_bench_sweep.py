@@ -61,7 +61,15 @@ def test_the_command_runs_dilated_layers_and_agrees_with_torchvision(
     assert "Results agree with those of torchvision, onnxruntime" in printed
 
 
-def test_it_takes_no_layer_by_name(capsys):
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("tiny --sweep 3", "--sweep draws its own layers"),
+        ("--sweep 3 --kernel 5", "--kernel needs --input"),
+        ("--seed 3", "--seed needs --sweep"),
+    ],
+)
+def test_it_refuses_flags_that_it_would_ignore(flags, message, capsys):
     with pytest.raises(SystemExit):
-        main(["bench", "tiny", "--sweep", "3"])
-    assert "--sweep draws its own layers" in capsys.readouterr().err
+        main(["bench", *flags.split()])
+    assert message in capsys.readouterr().err

@@ -91,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add("--sweep", type=_count, metavar="N", help="time N random layers in place of named ones")
-    add("--seed", type=int, default=0, metavar="N", help="of the sweep (default: 0)")
+    add("--seed", type=int, metavar="N", help="of the sweep (default: 0)")
 
     add = parser.add_argument_group("settings").add_argument
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
@@ -170,8 +170,10 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 def _runs(arguments: argparse.Namespace, settings: Settings) -> list[list[Variant]]:
     """For each case, the ways in which it is run. The first is the plain one."""
     in_full = not arguments.quick
+    if arguments.seed is not None and not arguments.sweep:
+        raise _Refusal("--seed needs --sweep")
     if arguments.sweep:
-        fixed = (arguments.names, arguments.input, arguments.batch, arguments.targets)
+        fixed = (arguments.names, _own_layer(arguments), arguments.batch, arguments.targets)
         if (
             any(fixed)
             or settings.dtype != Settings.dtype
@@ -182,7 +184,7 @@ def _runs(arguments: argparse.Namespace, settings: Settings) -> list[list[Varian
                 "--sweep draws its own layers, dtypes and memory formats: "
                 "leave out the names and flags for those"
             )
-        drawn = sweep.layers(arguments.sweep, arguments.seed, settings)
+        drawn = sweep.layers(arguments.sweep, arguments.seed or 0, settings)
         return [[variants.plain(*layer, peers=in_full, weighed=False)] for layer in drawn]
     if arguments.targets:
         return [

@@ -59,7 +59,7 @@ def layers(count: int, seed: int, settings: Settings) -> Iterator[tuple[ConvCase
         yield layer, replace(settings, dtype=rng.choice(_DTYPES), channels_last=rng.random() < 0.25)
 
 
-def _over_fastest_peer(result: CaseResult, timed_pass: str) -> float | None:
+def _slowdown_from_fastest_peer(result: CaseResult, timed_pass: str) -> float | None:
     """Also over one whose 16-bit results are too coarse to agree with the reference."""
     peers = (m for m in result.measurements if m.role == "peer" and m.timed_pass == timed_pass)
     fastest, ours = (
@@ -71,7 +71,7 @@ def _over_fastest_peer(result: CaseResult, timed_pass: str) -> float | None:
 
 _FIGURES: dict[str, Callable[[CaseResult, str], float | None]] = {
     "dense": targets.slowdown(DENSE),
-    "fastest peer": _over_fastest_peer,
+    "fastest peer": _slowdown_from_fastest_peer,
 }
 
 

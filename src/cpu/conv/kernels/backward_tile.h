@@ -42,7 +42,7 @@ class BackwardTile {
     const Range strips = plan_.strips_of(task_.part);
     for (int64_t index = strips.begin; index < strips.end; ++index) {
       const Strip strip = plan_.channels.strip(index);
-      const bool starts_group = strip.first_channel % plan_.shape.group_inputs() == 0;
+      const bool starts_group = plan_.starts_group(strip.first_channel);
       if (starts_group || index == strips.begin) read_grad_output(strip);
       if (starts_group && plan_.wanted.bias) add_grad_bias(strip);
       if (plan_.reads_input() || plan_.reads_weight()) run_strip(strip);

@@ -40,7 +40,7 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
   for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
     const Strip strip = plan.channels.strip(index);
     const StripOperands<Real> operands{plan, strip, task.pixels.size(), panel, tile, lookahead};
-    if (strip.first_channel % plan.shape.group_inputs() == 0) {
+    if (plan.starts_group(strip.first_channel)) {
       read_bias(job, strip, task.outputs, bias);
       if (!plan.packs_by_depth()) {
         copy_buffer(Matrix<Real>{bias, 0}, tile,
@@ -74,7 +74,7 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
           }
         });
 
-    if ((strip.first_channel + strip.runs * strip.lanes) % plan.shape.group_inputs() == 0) {
+    if (plan.starts_group(strip.first_channel + strip.runs * strip.lanes)) {
       write_outputs(job, strip, task.outputs, table.pixels(), tile);
     }
   }

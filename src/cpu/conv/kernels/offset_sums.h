@@ -6,6 +6,22 @@
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
+// Writes whichever are wanted. `taps` counts across the offset groups, and the matrices' rows are
+// the tensors' channels.
+template <class Real>
+void write_offset_gradients(const BackwardJob& job, Range pixels, Range taps, Matrix<Real> offsets,
+                            Matrix<Real> masks) {
+  const int rank = job.plan->shape.rank;
+  if (job.plan->wanted.offset) {
+    transfer<Transfer::kWrite>(job.grad_offset, pixels, {taps.begin * rank, taps.size() * rank},
+                               offsets.transposed());
+  }
+  if (job.plan->wanted.mask) {
+    transfer<Transfer::kWrite>(job.grad_mask, pixels, {taps.begin, taps.size()},
+                               masks.transposed());
+  }
+}
+
 // Rows are in the order of the tensors' channels, first all the offsets' and then all the masks'.
 // Columns are pixels.
 template <class Real>
@@ -52,17 +68,8 @@ class OffsetSums {
   // `pixels` counts across the whole batch, and starts at `column`.
   void write(Range groups, int64_t column, Range pixels) const {
     const int64_t taps = plan_.shape.taps();
-    const int rank = plan_.shape.rank;
-    if (plan_.wanted.offset) {
-      transfer<Transfer::kWrite>(job_.grad_offset, pixels,
-                                 {groups.begin * taps * rank, groups.size() * taps * rank},
-                                 offsets(groups.begin, 0, column).transposed());
-    }
-    if (plan_.wanted.mask) {
-      transfer<Transfer::kWrite>(job_.grad_mask, pixels,
-                                 {groups.begin * taps, groups.size() * taps},
-                                 masks(groups.begin, 0, column).transposed());
-    }
+    write_offset_gradients(job_, pixels, {groups.begin * taps, groups.end * taps},
+                           offsets(groups.begin, 0, column), masks(groups.begin, 0, column));
   }
 
  private:

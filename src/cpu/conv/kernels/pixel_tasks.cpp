@@ -3,6 +3,7 @@
 #include "cpu/conv/kernels/pixel_tasks.h"
 
 #include "cpu/conv/kernels/bands.h"
+#include "cpu/conv/kernels/offset_sums.h"
 #include "cpu/conv/kernels/pixel_products.h"
 #include "cpu/conv/kernels/pixel_sampler.h"
 #include "cpu/conv/kernels/spills.h"
@@ -96,7 +97,7 @@ class PixelBackwardTile : PixelTile<Real> {
     const Range strips = pass.strips_of(task_.part);
     for (int64_t index = strips.begin; index < strips.end; ++index) {
       const Strip strip = plan.channels.strip(index);
-      const bool starts_group = strip.first_channel % plan.shape.group_inputs() == 0;
+      const bool starts_group = plan.starts_group(strip.first_channel);
       if (starts_group || index == strips.begin) {
         read_grad_output(strip, starts_group && pass.wanted.bias);
       }
@@ -109,7 +110,8 @@ class PixelBackwardTile : PixelTile<Real> {
           },
           [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
             with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
-              run_taps<rank(), width()>(block, offset_group, taps, row);
+              run_taps<decltype(rank)::value, decltype(width)::value>(block, offset_group, taps,
+                                                                      row);
             });
           },
           [&](const PanelRange& range) {
@@ -152,11 +154,12 @@ class PixelBackwardTile : PixelTile<Real> {
       const int64_t at = (first_row + tap * Width) * panel.row_stride + first;
       const Matrix<Real> rows{panel.data + at, panel.row_stride};
       const Matrix<Real> grad_rows{grad_panel_ + at, panel.row_stride};
-      // No product writes the row of a channel that only pads its block.
+      // A lanewise product does not write the row of a channel that only pads its block.
       if (block.channels < Width)
         clear(grad_rows.at(Width - 1, 0), round_up(samples.pixels, kPixelGranule));
       if (pass.wants_coordinates()) {
         alignas(kCacheLine) Real dots[Piece<Real, Rank>::kPixels << Rank];
+        if (samples.pixels % kPixelGranule != 0) clear(dots, Piece<Real, Rank>::kPixels << Rank);
         PixelSampler<Real, Rank, Width>::blend_and_dot(plan.staged, plane, piece, samples.pixels,
                                                        rows, grad_rows.data, dots);
         store_sample_gradients<Real, Rank, false>(
@@ -168,17 +171,10 @@ class PixelBackwardTile : PixelTile<Real> {
       if (pass.wanted.input) scatter<Rank, Width>(block, samples, grad_rows);
     };
     this->template for_each_piece<true, Rank>(offset_group, taps, use);
-
-    const int64_t channel = offset_group * plan.shape.taps() + taps.begin;
-    if (pass.wanted.offset) {
-      transfer<Transfer::kWrite>(job_.grad_offset, locator.pixels(),
-                                 {channel * Rank, taps.size() * Rank}, gradients_.transposed());
-    }
-    if (pass.wanted.mask) {
-      transfer<Transfer::kWrite>(
-          job_.grad_mask, locator.pixels(), {channel, taps.size()},
-          Matrix<Real>{gradients_.at(taps.size() * Rank, 0), 1, gradients_.row_stride});
-    }
+    const int64_t start = offset_group * plan.shape.taps() + taps.begin;
+    write_offset_gradients(
+        job_, locator.pixels(), {start, start + taps.size()}, gradients_,
+        Matrix<Real>{gradients_.at(taps.size() * Rank, 0), gradients_.row_stride});
   }
 
   // Samples may share a corner, so they are added one at a time, with channels in the lanes.
@@ -238,13 +234,15 @@ void forward_pixel_tile(const ForwardJob& job, const ForwardTask& task, int work
         [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
           const Real* plane = plane_of(plan, planes, block.column);
           with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
-            work.template for_each_piece<false, rank()>(
+            constexpr int kRank = decltype(rank)::value;
+            constexpr int kWidth = decltype(width)::value;
+            work.template for_each_piece<false, kRank>(
                 offset_group, taps,
                 [&](const auto& piece, const TapSamples<Real>& samples, int64_t tap,
                     int64_t first) {
-                  PixelSampler<Real, rank(), width()>::blend(
+                  PixelSampler<Real, kRank, kWidth>::blend(
                       plan.staged, plane, piece, samples.pixels,
-                      {work.panel.at(row + tap * width(), first), work.panel.row_stride});
+                      {work.panel.at(row + tap * kWidth, first), work.panel.row_stride});
                 });
           });
         },
