@@ -3,7 +3,7 @@
 #include <atomic>
 #include <limits>
 
-#include "cpu/runtime/thread_team.h"
+#include "cpu/runtime/cores.h"
 #include "cpu_harness.h"
 #include "deformkit/simple.h"
 
