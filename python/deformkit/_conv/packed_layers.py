@@ -38,11 +38,12 @@ def _checked_bound(layer: str, max_offset: Any) -> float | None:
     if max_offset is None:
         return None
     is_number = isinstance(max_offset, Real) and not isinstance(max_offset, bool)
-    if not (is_number and 0 < max_offset < math.inf):
+    limits = torch.finfo(torch.float32)  # Beyond these the bound would make every offset NaN.
+    if not (is_number and limits.tiny <= max_offset <= limits.max):
         fail(
             layer,
-            f"max_offset must be a finite number of pixels above 0 but is {max_offset!r}. For no "
-            "bound, pass None.",
+            f"max_offset must be a number of pixels above 0 that float32 holds, but is "
+            f"{max_offset!r}. For no bound, pass None.",
         )
     return float(max_offset)
 

@@ -179,7 +179,7 @@ def guided(*shapes):
         (lambda: PackedDeformConv2d(4, 6, 3, guide_channels=0), "guide_channels must be"),
         *(
             (lambda bad=bad: PackedDeformConv2d(4, 6, 3, max_offset=bad), "max_offset must be")
-            for bad in (0, -1, float("inf"), float("nan"), True, "2", (1, 2))
+            for bad in (0, -1, 1e39, 1e-50, float("inf"), float("nan"), True, "2", (1, 2))
         ),
         (lambda: PackedDeformConv2d.from_conv(nn.Conv1d(4, 6, 3)), "nn.Conv2d but is a Conv1d"),
         (lambda: PackedDeformConv2d.from_conv(nn.LazyConv2d(6, 3)), "conv is lazy"),
