@@ -10,6 +10,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+include(cmake/check_compiler.cmake)
 include(cmake/target_defaults.cmake)
 
 add_library(deformkit STATIC)
@@ -23,6 +24,7 @@ target_link_libraries(deformkit PRIVATE Threads::Threads)
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 if(DEFORMKIT_BUILD_TORCH)
+  include(cmake/torch.cmake)
   add_subdirectory(src/torch)
 endif()
 include(cmake/cuda.cmake)

@@ -58,11 +58,12 @@ endif()
 
 if(DEFORMKIT_BUILD_TORCH)
   # A library of its own, because CPU builds of PyTorch lack the symbols that it needs.
-  add_library(deformkit_cuda MODULE ../torch/cuda_library.cpp ../torch/cuda_runtime.cpp)
+  add_library(deformkit_cuda MODULE ../torch/cuda_library.cpp ../torch/cuda_runtime.cpp
+                                    ../torch/products.cpp)
   deformkit_target_defaults(deformkit_cuda)
   target_compile_definitions(deformkit_cuda PRIVATE USE_CUDA)
   target_link_libraries(deformkit_cuda PRIVATE deformkit_cuda_objects CUDA::cudart_static
-                                               deformkit_binding ${deformkit_torch_cuda})
+                                               deformkit_binding ${torch_cuda_library})
   set_target_properties(deformkit_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   install(TARGETS deformkit_cuda LIBRARY DESTINATION deformkit)
 endif()

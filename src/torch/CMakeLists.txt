@@ -1,16 +1,5 @@
 # The binding uses only PyTorch's stable ABI and no CPython API, so one build serves every PyTorch
 # from 2.10 on and every Python.
-find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-if(NOT EXISTS "${torch_root}/include/torch/csrc/stable/device.h")
-  message(FATAL_ERROR "deformkit needs PyTorch 2.10 or later, which ${Python_EXECUTABLE} lacks. "
-                      "Install it with: pip install 'torch>=2.10'")
-endif()
-# Not cached: an isolated build finds PyTorch in a new place each time.
-find_library(torch_cpu_library torch_cpu HINTS ${torch_root}/lib REQUIRED NO_CACHE)
 
 # The schemas stand in the Python package, which needs them where it has no library.
 set(schemas_file ${PROJECT_SOURCE_DIR}/python/deformkit/_runtime/schemas.txt)
@@ -20,20 +9,28 @@ list(JOIN schemas "\",\n\"" schemas)
 file(CONFIGURE OUTPUT released_schemas.inc CONTENT "\"${schemas}\"\n")
 
 # What the CPU and the CUDA library share.
-add_library(deformkit_binding STATIC conv_arguments.cpp gather_arguments.cpp guard.cpp products.cpp
-                                     results.cpp schemas.cpp views.cpp)
+add_library(deformkit_binding STATIC conv_arguments.cpp gather_arguments.cpp guard.cpp results.cpp
+                                     schemas.cpp views.cpp)
 deformkit_target_defaults(deformkit_binding)
 target_include_directories(deformkit_binding PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_root}/include)
+target_include_directories(deformkit_binding SYSTEM PUBLIC ${torch_include_dir})
 target_compile_definitions(deformkit_binding PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(deformkit_binding PUBLIC deformkit ${torch_cpu_library})
-if(NOT APPLE)
+# PyTorch's headers call dlsym, which has a library of its own before glibc 2.34.
+target_link_libraries(deformkit_binding PUBLIC deformkit ${torch_cpu_library} ${CMAKE_DL_LIBS})
+if(NOT APPLE AND NOT WIN32)
   target_link_options(deformkit_binding INTERFACE
                       LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 endif()
 
-# PyTorch is loaded first, so the library needs no path to it.
-add_library(deformkit_cpu MODULE cpu_library.cpp)
+if(APPLE)
+  # A LibTorch program could not link a module here. The path to PyTorch is that of a pip install.
+  add_library(deformkit_cpu SHARED cpu_library.cpp)
+  set_target_properties(deformkit_cpu PROPERTIES INSTALL_RPATH @loader_path/../torch/lib
+                                                 BUILD_WITH_INSTALL_RPATH ON)
+else()
+  # PyTorch is loaded first, so the library needs no path to it.
+  add_library(deformkit_cpu MODULE cpu_library.cpp)
+endif()
 deformkit_target_defaults(deformkit_cpu)
 target_link_libraries(deformkit_cpu PRIVATE deformkit_binding)
 install(TARGETS deformkit_cpu LIBRARY DESTINATION deformkit)

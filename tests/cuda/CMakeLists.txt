@@ -49,7 +49,8 @@ foreach(shard 0 1)
 endforeach()
 
 if(DEFORMKIT_BUILD_TORCH)
-  add_executable(deformkit_products_tests pytorch_products_test.cpp)
+  add_executable(deformkit_products_tests pytorch_products_test.cpp
+                                          ${PROJECT_SOURCE_DIR}/src/torch/products.cpp)
   deformkit_target_defaults(deformkit_products_tests)
   target_link_libraries(deformkit_products_tests PRIVATE deformkit_emulated_cuda deformkit_binding
                                                          deformkit_test_support GTest::gtest_main)

@@ -27,8 +27,8 @@ from deformkit._runtime.registration import OPERATORS
 from deformkit._runtime.self_check import Passes, first_mismatch
 
 _REINSTALL = (
-    "Build deformkit again on this machine: pip install --force-reinstall --no-deps "
-    "--no-cache-dir, followed by the folder, file or URL that it came from."
+    "Install deformkit again: pip install --force-reinstall --no-deps --no-cache-dir, followed by "
+    "the wheel, folder or URL that it came from."
 )
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 

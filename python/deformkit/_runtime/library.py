@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+
 _loaded: dict[str, Path] = {}
 _load_failures: dict[str, str] = {}
 _warned_devices: set[str] = set()
@@ -26,7 +28,7 @@ class FallbackWarning(RuntimeWarning):
 
 def load_library(device_type: str) -> bool:
     """Loads the kernels for "cpu" or "cuda". A failure is reported when they are first missed."""
-    name = f"libdeformkit_{device_type}.so"
+    name = f"libdeformkit_{device_type}{_SUFFIX}"
     # An editable install keeps the sources and the libraries in different folders.
     folders = sys.modules["deformkit"].__path__
     paths = [path for folder in folders if (path := Path(folder, name)).is_file()]

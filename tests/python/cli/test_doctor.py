@@ -15,7 +15,7 @@ def test_a_sound_installation_passes_from_any_folder(tmp_path):
     for fact in (
         torch.__version__,
         torch.ops.deformkit._cpu_isa(),
-        "libdeformkit_cpu.so",
+        "libdeformkit_cpu.",
         "passed",
     ):
         assert fact in run.stdout
