@@ -75,9 +75,6 @@ def named_padding(
 def conv_options(
     op: str, rank: int, weight: Tensor, stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> tuple[list[int], list[int], list[int]]:
-    # The usual call, which saves a small layer a microsecond.
-    if isinstance(stride, int) and isinstance(padding, int) and isinstance(dilation, int):
-        return [stride] * rank, [padding] * (2 * rank), [dilation] * rank
     strides = per_axis(op, "stride", stride, rank)
     dilations = per_axis(op, "dilation", dilation, rank)
     if isinstance(padding, str):
