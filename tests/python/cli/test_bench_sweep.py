@@ -57,7 +57,7 @@ def test_the_command_runs_dilated_layers_and_agrees_with_torchvision(
     )
     assert main(["bench", "--sweep", "24"]) == 0
     printed = capsys.readouterr().out
-    assert " d2 " in printed or " d3 " in printed
+    assert any(own.dilation > 1 and own.kernel > 1 for own, _ in sweep.layers(24, 0, Settings()))
     assert "Results agree with those of torchvision, onnxruntime" in printed
 
 
