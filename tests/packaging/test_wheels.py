@@ -1,5 +1,6 @@
 """What can be read off the files in dist/ without running them. `make check-wheels` runs this."""
 
+import json
 import re
 import subprocess
 import tarfile
@@ -59,12 +60,12 @@ def test_the_sdist_holds_nothing_built():
 
 
 @pytest.mark.parametrize("platform", [LINUX_X86, LINUX_ARM])
-def test_auditwheel_grants_the_tag_with_nothing_to_add(platform, tmp_path):
-    # Of auditwheel's commands, only `repair` can be told that PyTorch's libraries are provided.
-    options = "--plat", platform, "--only-plat", "--exclude", "libtorch_*.so", "-w", tmp_path
-    output_of("auditwheel", "repair", *options, wheel_for(platform))
-    with zipfile.ZipFile(tmp_path / wheel_for(platform).name) as repaired:
-        assert not [name for name in repaired.namelist() if name.startswith("deformkit.libs")]
+def test_auditwheel_allows_the_tag_but_for_the_libraries_of_pytorch(platform):
+    report = json.loads(output_of("auditwheel", "show", "--json", wheel_for(platform)))
+    glibc, architecture = re.fullmatch(r"manylinux_2_(\d+)_(\w+)", report["sym_tag"]).groups()
+    assert int(glibc) <= 28 and platform.endswith(architecture)
+    assert set(report["external_libs"]) <= {"libtorch_cpu.so", "libtorch_cuda.so"}
+    assert not report["unsupported_isa"]
 
 
 @pytest.mark.parametrize("platform", [LINUX_X86, LINUX_ARM])
