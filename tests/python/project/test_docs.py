@@ -102,6 +102,11 @@ def test_links_lead_somewhere(page):
             assert not anchor or anchor in anchors(target), link
 
 
+def test_the_sites_menu_has_every_page():
+    listed = re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert sorted(ROOT / "docs" / name for name in listed) == sorted(ROOT.glob("docs/**/*.md"))
+
+
 @for_each([page for page in PAGES if page.name != "cpp.md"])
 def test_no_snippet_escapes_the_tests(page):
     languages = {block["language"] for block in BLOCK.finditer(page.read_text())}
