@@ -58,11 +58,11 @@ DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
   DEFORMKIT_UNROLL
   for (int axis = 0; axis < Rank; ++axis) {
     // NaN and infinities fail the comparisons, and become a distance that no image reaches.
-    Real near = offset[axis] > -kFar ? offset[axis] : -kFar;
-    near = near < kFar ? near : -kFar;
-    const Index whole = round_down<Index>(near);
+    Real bounded = offset[axis] > -kFar ? offset[axis] : -kFar;
+    bounded = bounded < kFar ? bounded : -kFar;
+    const Index whole = round_down<Index>(bounded);
     sample.cell[axis] = base[axis] + whole;
-    sample.fraction[axis] = near - static_cast<Real>(whole);
+    sample.fraction[axis] = bounded - static_cast<Real>(whole);
     const Index first_cell = sample.fraction[axis] > edge ? -1 : 0;
     presence = sample.cell[axis] >= first_cell ? presence : Real(0);
     presence = sample.cell[axis] < size[axis] ? presence : Real(0);
