@@ -9,8 +9,23 @@ namespace deformkit {
 
 using std::int64_t;
 
+// Up to Cascade Lake, Intel's CPUs take several times as long to divide 64 bits as 32, and a small
+// layer then spends a third of its time on indices.
+DEFORMKIT_INLINE constexpr int64_t quotient(int64_t value, int64_t divisor) {
+#if defined(__x86_64__) && !defined(__CUDACC__)
+  if (!__builtin_constant_p(divisor) && (value | divisor) >> 32 == 0) {
+    return static_cast<std::uint32_t>(value) / static_cast<std::uint32_t>(divisor);
+  }
+#endif
+  return value / divisor;
+}
+
+DEFORMKIT_INLINE constexpr int64_t modulo(int64_t value, int64_t divisor) {
+  return value - quotient(value, divisor) * divisor;
+}
+
 DEFORMKIT_INLINE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
+  return quotient(value + divisor - 1, divisor);
 }
 
 DEFORMKIT_INLINE constexpr int64_t round_up(int64_t value, int64_t multiple) {
@@ -30,8 +45,8 @@ struct Range {
 
 // Part `index` of [0, total) cut into `parts` ranges whose sizes differ by at most one.
 DEFORMKIT_INLINE constexpr Range even_part(int64_t total, int64_t parts, int64_t index) {
-  const int64_t size = total / parts;
-  const int64_t longer = total % parts;
+  const int64_t size = quotient(total, parts);
+  const int64_t longer = total - size * parts;
   return {index * size + smaller(index, longer), (index + 1) * size + smaller(index + 1, longer)};
 }
 

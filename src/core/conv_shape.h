@@ -30,9 +30,11 @@ struct ConvShape {
   DEFORMKIT_INLINE int64_t output_pixels() const {
     return axes[0].output * axes[1].output * axes[2].output;
   }
-  DEFORMKIT_INLINE int64_t group_inputs() const { return in_channels / groups; }
-  DEFORMKIT_INLINE int64_t group_outputs() const { return out_channels / groups; }
-  DEFORMKIT_INLINE int64_t offset_group_channels() const { return in_channels / offset_groups; }
+  DEFORMKIT_INLINE int64_t group_inputs() const { return quotient(in_channels, groups); }
+  DEFORMKIT_INLINE int64_t group_outputs() const { return quotient(out_channels, groups); }
+  DEFORMKIT_INLINE int64_t offset_group_channels() const {
+    return quotient(in_channels, offset_groups);
+  }
   DEFORMKIT_INLINE int corners() const { return 1 << rank; }
 };
 
