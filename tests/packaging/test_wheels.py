@@ -47,6 +47,8 @@ def test_a_wheel_holds_the_package_and_its_libraries_and_needs_only_pytorch(plat
     sources = output_of("git", "-C", ROOT / "python", "ls-files", "-co", "--exclude-standard")
     expected = {*sources.split(), *(f"deformkit/{name}" for name in LIBRARIES[platform])}
     assert {name for name in names if ".dist-info/" not in name} == expected
+    licences = {Path(name).name for name in names if ".dist-info/licenses/" in name}
+    assert licences == {"LICENSE", "THIRD-PARTY-NOTICES.txt"}
     assert re.findall(r"^Requires-Dist: ([^;\n]*)$", metadata, re.MULTILINE) == ["torch>=2.10.0a0"]
     assert wheel_for(platform).stat().st_size <= 60 * 2**20
 
