@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deformkit._gather.functions import deform_aggregate2d
+from deformkit._gather.projections import check_projected_dtype
 from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
 from deformkit._runtime.checks import (
     check_channels_last,
@@ -112,7 +113,8 @@ class DeformAggregate2d(nn.Module):
             (batch, out_height, out_width, channels), with the size that `nn.Conv2d` gives.
 
         Raises:
-            ArgumentError: if the channels do not come last, or the map is smaller than the kernel.
+            ArgumentError: if the channels do not come last, the map is smaller than the kernel, or
+                the dtype is not the layer's.
         """
         if not is_scripting():  # noqa: SIM102
             if sizes_are_comparable():
@@ -128,6 +130,7 @@ class DeformAggregate2d(nn.Module):
         layer = type(self).__name__
         check_tensor(layer, "input", input, "input", input)
         check_channels_last(layer, "input", input, ("batch", "height", "width"), self.channels)
+        check_projected_dtype(layer, "input", input, self.value_proj)
         options = (self.kernel_size, self.stride, self._borders, self.dilation)
         check_geometry(layer, Geometry(input.shape[1:3], *options))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from deformkit._gather.functions import SpatialShapes, level_arguments, multi_scale_deform_attn
+from deformkit._gather.projections import check_projected_dtype
 from deformkit._runtime.checks import (
     check_channels_last,
     check_count,
@@ -150,7 +151,7 @@ class MultiScaleDeformAttn(AttentionBase):
             (batch, queries, channels).
 
         Raises:
-            ArgumentError: if a tensor's shape does not fit the layer or the other tensors.
+            ArgumentError: if a tensor's shape or dtype does not fit the layer or the other tensors.
         """
         if not is_scripting():  # noqa: SIM102
             if sizes_are_comparable():
@@ -175,6 +176,8 @@ class MultiScaleDeformAttn(AttentionBase):
             check_tensor(layer, name, tensor, "query", query)
         check_channels_last(layer, "query", query, ("batch", "queries"), self.channels)
         check_channels_last(layer, "value", value, ("batch", "pixels"), self.channels)
+        check_projected_dtype(layer, "query", query, self.sampling_offsets)
+        check_projected_dtype(layer, "value", value, self.value_proj)
         batch, queries = query.shape[:2]
         if surely(value.shape[0] != batch):
             fail(

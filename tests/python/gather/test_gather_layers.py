@@ -249,6 +249,46 @@ def test_autocast(case, dtype):
     torch.testing.assert_close(output.double(), expected, rtol=0, atol=tolerance)
 
 
+def call_with(name, dtype, layer_dtype):
+    """A layer, and its arguments, of which only `name` has `dtype`."""
+    shapes = {"query": (2, 5, 4), "value": (2, 14, 4)}
+    if name == "input":
+        layer, shapes, others = DeformAggregate2d(4, 3), {"input": (2, 3, 3, 4)}, ()
+    else:
+        layer, others = MultiScaleDeformAttn(4, 2, 2), (torch.rand(2, 5, 2, 2), SHAPES)
+    tensors = (torch.ones(s, dtype=dtype if n == name else layer_dtype) for n, s in shapes.items())
+    return layer.to(layer_dtype), (*tensors, *others)
+
+
+@pytest.mark.parametrize("name", ["input", "query", "value"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_dtype_is_refused_by_name_exactly_where_a_linear_layer_refuses_it(name, autocast):
+    for found, own in itertools.product(["float64", "float32", "float16", "bfloat16"], repeat=2):
+        dtype, layer_dtype = getattr(torch, found), getattr(torch, own)
+        layer, arguments = call_with(name, dtype, layer_dtype)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            try:
+                expected = layer.value_proj(torch.ones(1, 4, dtype=dtype))
+            except RuntimeError:
+                with pytest.raises(ArgumentError, match=f"{name} is {found} but must be {own}"):
+                    layer(*arguments)
+            else:
+                assert layer(*arguments).dtype == expected.dtype
+
+
+@pytest.mark.parametrize("way", ["hook", "forward", "wrapper"])
+def test_a_projection_may_convert_its_own_input(way):
+    layer, (query, value, *others) = call_with("value", torch.float64, torch.float32)
+    expected, linear = layer(query, value.float(), *others), layer.value_proj
+    if way == "hook":
+        linear.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    elif way == "forward":
+        linear.forward = lambda input: F.linear(input.float(), linear.weight, linear.bias)
+    else:
+        layer.value_proj = Defined(linear, lambda linear, input: linear(input.float()))
+    torch.testing.assert_close(layer(query, value, *others), expected)
+
+
 def attend(**changes):
     arguments = {
         "query": torch.ones(2, 5, 4),
