@@ -26,7 +26,14 @@ class CpuScope : public Scratch {
 
   const cpu::Context& context() const { return context_; }
 
+  // A small layer would spend a tenth of its time in the allocator.
+  Workspace workspace(const char* op, int64_t bytes) {
+    if (bytes > int64_t{sizeof(on_stack_)}) return Scratch::workspace(op, bytes);
+    return {on_stack_, static_cast<std::size_t>(bytes)};
+  }
+
  private:
+  std::byte on_stack_[32 * cpu::kKiB];
   cpu::Context context_{static_cast<int>(torch::stable::get_num_threads()), on_pytorch_threads};
 };
 

@@ -23,6 +23,7 @@ from deformkit._runtime.internals import (
     autograd_function,
     below_autograd,
     call_at_next_level,
+    direct_call,
     is_autocasting,
     is_in_forward_ad,
     is_in_torch_func,
@@ -33,7 +34,7 @@ from deformkit._runtime.operator import Operator
 
 
 def _have_tangents(arguments: Sequence[object]) -> bool:
-    return is_in_forward_ad() and any(
+    return any(
         isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
         for argument in arguments
     )
@@ -81,21 +82,21 @@ def forward_kernel(operator: Operator) -> Callable[..., Tensor]:
             found if want else None for found, want in zip(gradients, wanted, strict=True)
         ]
 
-    record = _recorded(operator.name, op, first_gradients)
+    record, dispatch = _recorded(operator.name, op, first_gradients), direct_call(op)
 
     def kernel(*arguments: Any) -> Any:
         # A program that was exported earlier meets the ONNX exporter here, as it is retraced.
         if type(arguments[0]) is not Tensor and is_retracing_for_onnx(arguments[0]):
             return exported(operator, arguments)
         # The native kernels have no forward AD, so plain operations carry the tangents.
-        if _have_tangents(arguments):
+        if is_in_forward_ad() and _have_tangents(arguments):
             operator.check(*arguments)
             with autocast_disabled():
                 return operator.portable(*arguments)
         if is_grad_enabled() and any_requires_grad(*arguments[:count]):
             return record(arguments[count:], *arguments[:count])
         with below_autograd():
-            return op(*arguments)
+            return dispatch(*arguments)
 
     return kernel
 
@@ -118,7 +119,7 @@ def backward_kernel(operator: Operator) -> Callable[..., tuple[Tensor, ...]]:
     record = _recorded(f"{operator.name}_gradient", op, second_gradients)
 
     def kernel(*arguments: Any) -> Any:
-        if _have_tangents(arguments):
+        if is_in_forward_ad() and _have_tangents(arguments):
             gradients = operator.portable_gradients(*arguments)
             return tuple(arguments[0].new_empty(0) if g is None else g for g in gradients)
         if is_grad_enabled() and any_requires_grad(*arguments[:count]):

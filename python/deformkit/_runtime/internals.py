@@ -4,6 +4,7 @@ A new PyTorch that renames one breaks this file and no other. tools/check_intern
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
@@ -38,6 +39,11 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 dispatch_modes_disabled = _python_dispatch._disable_current_modes
 # Whether an operator has a kernel of its own at a dispatch key. It takes both by name.
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+def direct_call(op: OpOverload) -> Callable[..., Any]:
+    """Calls the dispatcher without a search for `__torch_function__`, which a small layer feels."""
+    return functools.partial(torch._C._dispatch_call_boxed, op._handle)
 
 
 def add_tag(op: OpOverload, tag: torch.Tag) -> None:

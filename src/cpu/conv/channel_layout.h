@@ -52,6 +52,18 @@ struct Strip {
 
   DEFORMKIT_INLINE int64_t depth() const { return runs * padded_width(lanes) * taps; }
 
+  // The block that has this lane of this run.
+  DEFORMKIT_INLINE ChannelBlock block_at(int64_t run, int64_t lane) const {
+    // Each bit of the padded width is a block, down from the first bit in which `lane` differs.
+    const int64_t padded = padded_width(lanes);
+    const int64_t width = smaller(int64_t{1} << (63 - __builtin_clzll(padded ^ lane)), kWidestBlock);
+    const int64_t wider_lanes = width == kWidestBlock ? 0 : padded & -(2 * width);
+    const int64_t first_lane = lane & -width;
+    const int64_t columns =
+        runs * wider_lanes + run * ((padded & -width) - wider_lanes) + first_lane - wider_lanes;
+    return block(run, first_lane, width, columns);
+  }
+
   // Visits the blocks in their order on the depth axis.
   template <class Visit>
   DEFORMKIT_INLINE void for_each_block(Visit&& visit) const {
@@ -62,14 +74,17 @@ struct Strip {
       const int64_t end_lane = padded & -width;
       for (int64_t run = 0; run < runs && first_lane < end_lane; ++run) {
         for (int64_t lane = first_lane; lane < end_lane; lane += width) {
-          visit(ChannelBlock{first_channel + run * run_step + lane * channel_step,
-                             smaller(width, lanes - lane), width, lane, first_column + columns,
-                             columns * taps});
+          visit(block(run, lane, width, columns));
           columns += width;
         }
       }
       first_lane = end_lane;
     }
+  }
+
+  // `columns` is the widths of the strip's earlier blocks, summed.
+  DEFORMKIT_INLINE ChannelBlock block(int64_t run, int64_t lane, int64_t width, int64_t columns) const {
+    return {first_channel + run * run_step + lane * channel_step, smaller(width, lanes - lane), width, lane, first_column + columns, columns * taps};
   }
 };
 
@@ -101,6 +116,7 @@ class ChannelLayout {
   // A unit is the longest run that any strip could have. A strip is whole units or part of one.
   int64_t units_ = 1;
   int64_t unit_lanes_ = 1;
+  int64_t unit_strips_ = 1;
   int64_t strip_units_ = 1;
   int64_t strip_lanes_ = 1;
   int64_t strips_ = 1;

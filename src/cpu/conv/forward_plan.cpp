@@ -61,12 +61,12 @@ ForwardTasks::ForwardTasks(const ForwardPlan& plan, int64_t chunk_pixels)
 }
 
 ForwardTask ForwardTasks::at(int64_t index) const {
-  const int64_t part = index / tiles_;
+  const int64_t part = quotient(index, tiles_);
   const int64_t unit = pixel_unit(plan_);
-  const Range units = even_part(ceil_div(pixels_, unit), tiles_, index % tiles_);
+  const Range units = even_part(ceil_div(pixels_, unit), tiles_, modulo(index, tiles_));
   return {{units.begin * unit, smaller(units.end * unit, pixels_)},
-          sized_part(plan_.channels.strips(), plan_.part_strips, part / plan_.output_parts()),
-          sized_part(plan_.shape.group_outputs(), plan_.part_outputs, part % plan_.output_parts())};
+          sized_part(plan_.channels.strips(), plan_.part_strips, quotient(part, plan_.output_parts())),
+          sized_part(plan_.shape.group_outputs(), plan_.part_outputs, modulo(part, plan_.output_parts()))};
 }
 
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,

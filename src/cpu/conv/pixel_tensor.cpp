@@ -23,10 +23,10 @@ PixelTensor::Run PixelTensor::run_at(Range pixels, int64_t channel, int64_t chan
   int64_t length = pixels.size();
   int64_t rest = pixels.begin;
   for (int axis = 0; axis + 1 < axes_; ++axis) {
-    const int64_t index = rest % sizes_[axis];
+    const int64_t index = modulo(rest, sizes_[axis]);
     if (axis == 0) length = smaller(length, sizes_[0] - index);
     offset += index * strides_[axis];
-    rest /= sizes_[axis];
+    rest = quotient(rest, sizes_[axis]);
   }
   offset += rest * strides_[axes_ - 1];
   return {

@@ -25,7 +25,7 @@ constexpr int64_t kLongestPixelLaneTile = 512;
 
 // Rows a power of two apart fall into the same few cache sets; an odd number of lines avoids that.
 int64_t skewed(const ConvPlan& plan, int64_t elements) {
-  const int64_t line = kCacheLine / plan.real_bytes;
+  const int64_t line = quotient(kCacheLine, plan.real_bytes);
   return (ceil_div(elements, line) | 1) * line;
 }
 
@@ -53,6 +53,28 @@ void choose_product_kind(ConvPlan& plan) {
 
 int64_t batch_pixels(const ConvShape& shape) { return shape.batch * shape.output_pixels(); }
 
+// The tile that would hold the whole batch.
+int64_t padded_pixels(const ConvShape& shape) {
+  return round_up(larger(batch_pixels(shape), 1), kPixelGranule);
+}
+
+// A few pixels are one tile. Only a forward pass with few outputs comes with more.
+int64_t unpacked_tile_pixels(const ConvShape& shape) {
+  return padded_pixels(shape) <= 2 * kTileUnit ? padded_pixels(shape) : kTileUnit;
+}
+
+// On few pixels or few channels, moving the tensors and setting up each block's taps take most.
+double forward_cycles(const ConvPlan& plan) {
+  const ConvShape& shape = plan.shape;
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const double pixels = real(batch_pixels(shape));
+  const double values = real(shape.batch * shape.input_pixels()) * real(shape.in_channels) +
+                        pixels * real(shape.out_channels) +
+                        real(shape.out_channels * shape.group_inputs() * shape.taps());
+  const double blocks = real(plan.channels.strips() * plan.channels.strip(0).runs);
+  return cycles_per_pixel(plan) * pixels + values / 2 + blocks * real(shape.taps() + 8) * 100;
+}
+
 // An offset group must be one block: channels of one weight group, or one channel of each.
 bool can_have_pixel_lanes(const ConvShape& shape) {
   return shape.offset_group_channels() <= kWidestPixelBlock &&
@@ -65,8 +87,8 @@ bool can_go_unpacked(const ConvPlan& plan, planning::Pass pass) {
   const ConvShape& shape = plan.shape;
   if (shape.taps() > kMostUnpackedTaps || shape.batch == 0) return false;
   if (pass == planning::Pass::kForward) return true;
-  const int64_t pixels = round_up(batch_pixels(shape), kPixelGranule);
-  return plan.staged.images == shape.batch && pixels <= 2 * kTileUnit &&
+  const int64_t pixels = unpacked_tile_pixels(shape);
+  return plan.staged.images == shape.batch && pixels >= batch_pixels(shape) &&
          pixels * skewed(plan, shape.group_outputs()) * plan.real_bytes <= kMostTileBytes;
 }
 
@@ -84,12 +106,6 @@ Route best_route(const ConvPlan& plan, planning::Pass pass) {
   const bool few_pixels =
       pixels <= 2 * kTileUnit && pixels * (forward ? 12 : 4) <= shape.group_inputs() * shape.taps();
   return few_outputs || few_pixels ? Route::kUnpacked : Route::kPacked;
-}
-
-// A few pixels are one tile. Only a forward pass with few outputs comes with more.
-int64_t unpacked_tile_pixels(const ConvShape& shape) {
-  const int64_t all = round_up(batch_pixels(shape), kPixelGranule);
-  return all <= 2 * kTileUnit ? all : kTileUnit;
 }
 
 // The panel is read once for every few outputs, so it should stay in L1. But a strip is also how
@@ -123,7 +139,7 @@ void choose_pixel_lane_tile(ConvPlan& plan, int64_t most_pixels) {
   const int64_t pixel_bytes = (plan.tile_outputs + plan.panel_depth) * plan.real_bytes;
   const int64_t fitting = smaller(plan.machine.l2_bytes / 4, kMostTileBytes) / pixel_bytes;
   const int64_t pixels = std::min({fitting, kLongestPixelLaneTile, most_pixels,
-                                   round_up(batch_pixels(plan.shape), kPixelGranule)});
+                                   padded_pixels(plan.shape)});
   const int64_t unit =
       pixels >= plan.microtile_lanes ? larger(plan.microtile_lanes, kPixelGranule) : kPixelGranule;
   plan.tile_pixels = larger(pixels / unit * unit, kPixelGranule);
@@ -213,10 +229,7 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
   plan.microtile_lanes = plan.lanes * microtile_vectors(machine.isa);
   choose_product_kind(plan);
 
-  const auto pixels = static_cast<double>(shape.batch * shape.output_pixels());
-  const double copies = static_cast<double>(shape.batch * shape.input_pixels()) *
-                        static_cast<double>(shape.in_channels) / 4;
-  plan.workers = useful_workers(machine, work * (cycles_per_pixel(plan) * pixels + copies));
+  plan.workers = useful_workers(machine, work * forward_cycles(plan));
   const int64_t chunk_bytes = machine.chunk_bytes * ceil_div(plan.workers, 8);
   const int64_t position_bytes = plan.channels.columns() * plan.real_bytes * plane_sets;
   plan.staged = make_staged_layout(shape, chunk_bytes / position_bytes);
@@ -237,7 +250,9 @@ void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t outputs, int64_t m
   const Strip strip = plan.channels.strip(0);
   plan.tile_outputs = dense ? outputs : padded_width(strip.lanes) * outputs;
   if (plan.route == Route::kPixelLanes) return choose_pixel_lane_tile(plan, most_pixels);
-  plan.panel_depth = plan.route == Route::kUnpacked ? strip.depth() : panel_depth;
+  const int64_t whole_strip = round_up(strip.depth(), kWidestBlock);
+  plan.panel_depth =
+      plan.route == Route::kUnpacked ? strip.depth() : smaller(panel_depth, whole_strip);
   plan.panel_stride = skewed(plan, plan.panel_depth);
   plan.tile_stride = skewed(plan, plan.tile_outputs);
   const int64_t fitting =
@@ -246,10 +261,9 @@ void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t outputs, int64_t m
   // the product is so narrow that a tile's set-up counts.
   const int64_t best = (dense ? (outputs <= plan.lanes ? 4 : 2) : 1) * kTileUnit;
   const int64_t pixels = std::min({fitting, best, most_pixels});
-  plan.tile_pixels = pixels >= kTileUnit ? pixels / kTileUnit * kTileUnit : kPixelGranule;
-  if (plan.route == Route::kUnpacked) {
-    plan.tile_pixels = unpacked_tile_pixels(plan.shape);
-  }
+  plan.tile_pixels = smaller(pixels >= kTileUnit ? pixels / kTileUnit * kTileUnit : kPixelGranule,
+                             padded_pixels(plan.shape));
+  if (plan.route == Route::kUnpacked) plan.tile_pixels = unpacked_tile_pixels(plan.shape);
   const int64_t tap_bytes = plan.tile_pixels * (plan.table_rows() * plan.real_bytes + 8);
   plan.table_taps = std::clamp(kMostTableBytes / tap_bytes, int64_t{1}, plan.shape.taps());
 }

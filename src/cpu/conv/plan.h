@@ -92,7 +92,7 @@ struct ConvPlan {
   DEFORMKIT_INLINE int64_t table_rows() const { return shape.rank + 2 + shape.corners(); }
 
   DEFORMKIT_INLINE bool starts_group(int64_t channel) const {
-    return channel % shape.group_inputs() == 0;
+    return modulo(channel, shape.group_inputs()) == 0;
   }
 
   DEFORMKIT_INLINE int64_t panel_rows() const {
@@ -122,7 +122,7 @@ struct ConvPlan {
   // A weight task packs one strip's weights for this many outputs: a cache line's worth, unless a
   // microtile is narrower.
   DEFORMKIT_INLINE int64_t weight_task_outputs() const {
-    return smaller(kCacheLine / real_bytes, microtile_lanes);
+    return smaller(quotient(kCacheLine, real_bytes), microtile_lanes);
   }
   int64_t weight_tasks() const;
 

@@ -7,8 +7,8 @@ namespace deformkit::cpu {
 int64_t StagedLayout::position(const ConvShape& shape, int64_t pixel) const {
   int64_t result = origin();
   for (int axis = shape.rank - 1; axis >= 0; --axis) {
-    result += pixel % shape.axes[axis].input * pitch[axis];
-    pixel /= shape.axes[axis].input;
+    result += modulo(pixel, shape.axes[axis].input) * pitch[axis];
+    pixel = quotient(pixel, shape.axes[axis].input);
   }
   return result + pixel * image_positions;
 }

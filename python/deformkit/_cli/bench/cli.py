@@ -35,7 +35,8 @@ from deformkit._tools.table import as_text
 
 _FULL = Effort(turns=15, seconds=1.0)
 _QUICK = Effort(turns=7, seconds=0.25)
-_SWEEP = Effort(turns=5, seconds=0.1)
+# Calls of microseconds vary most from turn to turn, and they get all of these turns.
+_SWEEP = Effort(turns=15, seconds=0.01)
 _LAYER_FLAGS = ("out_channels", "kernel", "stride", "groups", "offset_groups")
 
 

@@ -55,8 +55,8 @@ class TapShift {
  public:
   DEFORMKIT_INLINE TapShift(const ConvShape& shape, int64_t tap) : shape_(shape) {
     for (int axis = Rank - 1; axis >= 0 && tap > 0; --axis) {
-      index_[axis] = tap % shape.axes[axis].kernel;
-      tap /= shape.axes[axis].kernel;
+      index_[axis] = modulo(tap, shape.axes[axis].kernel);
+      tap = quotient(tap, shape.axes[axis].kernel);
     }
   }
 
@@ -159,13 +159,13 @@ class Locator {
       }
     };
     for (; done < pixels.size(); done += count) {
-      const int64_t start = (pixels.begin + done) % line.output;
+      const int64_t start = modulo(pixels.begin + done, line.output);
       count = smaller(line.output - start, pixels.size() - done);
       fill_row(last, line.base(start, 0), line.stride);
-      int64_t rest = (pixels.begin + done) / line.output;
+      int64_t rest = quotient(pixels.begin + done, line.output);
       for (int axis = last - 1; axis >= 0; --axis) {
-        fill_row(axis, shape.axes[axis].base(rest % shape.axes[axis].output, 0), 0);
-        rest /= shape.axes[axis].output;
+        fill_row(axis, shape.axes[axis].base(modulo(rest, shape.axes[axis].output), 0), 0);
+        rest = quotient(rest, shape.axes[axis].output);
       }
       fill_row(shape.rank, plan_.staged.origin() + rest * plan_.staged.image_positions, 0);
     }

@@ -12,7 +12,7 @@ template <class Visit>
 DEFORMKIT_INLINE void for_each_output_set(const ConvPlan& plan, const Strip& strip, Range outputs,
                                           Visit visit) {
   const int64_t group_outputs = plan.shape.group_outputs();
-  const int64_t first = strip.first_channel / plan.shape.group_inputs() * group_outputs;
+  const int64_t first = quotient(strip.first_channel, plan.shape.group_inputs()) * group_outputs;
   if (plan.channels.product_kind() == ProductKind::kDense) {
     return visit(Channels{first + outputs.begin, outputs.size()}, int64_t{0});
   }

@@ -57,7 +57,7 @@ struct PixelProducts : StripOperands<Real> {
     // A lanewise strip is one block, in which the groups take turns.
     const bool dense = plan.channels.product_kind() == ProductKind::kDense;
     const int64_t step = dense ? 1 : range.width;
-    const Extent extent{outputs.size(), range.depth.size() / step};
+    const Extent extent{outputs.size(), quotient(range.depth.size(), step)};
     const Matrix<Real> rows =
         by_output(plan, weights, strip).from(outputs.begin, range.depth.begin);
     for (int64_t group = 0; group < (dense ? 1 : strip.lanes); ++group) {

@@ -27,7 +27,7 @@ DEFORMKIT_INLINE void for_each_panel(const ConvPlan& plan, const Strip& strip, B
   const bool dense = plan.channels.product_kind() == ProductKind::kDense;
   PanelRange range{};
   strip.for_each_block([&](const ChannelBlock& block) {
-    const int64_t offset_group = block.first_channel / plan.shape.offset_group_channels();
+    const int64_t offset_group = quotient(block.first_channel, plan.shape.offset_group_channels());
     for (Range taps{}; taps.end < strip.taps;) {
       const int64_t depth = block.depth + taps.end * block.width;
       if (depth == range.depth.end) {
@@ -36,7 +36,7 @@ DEFORMKIT_INLINE void for_each_panel(const ConvPlan& plan, const Strip& strip, B
         begin(range);
       }
       const int64_t table_end = smaller(round_up(taps.end + 1, plan.table_taps), strip.taps);
-      taps = {taps.end, smaller((range.depth.end - block.depth) / block.width, table_end)};
+      taps = {taps.end, smaller(quotient(range.depth.end - block.depth, block.width), table_end)};
       sample(block, offset_group, taps, depth - range.depth.begin);
       if (block.depth + taps.end * block.width == range.depth.end) end(range);
     }

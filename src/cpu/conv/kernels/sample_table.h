@@ -20,7 +20,7 @@ class SampleTable {
   DEFORMKIT_INLINE TapSamples<Real> samples(int64_t offset_group, Range taps) {
     if (offset_group != offset_group_ || taps.begin < taps_.begin || taps.end > taps_.end) {
       offset_group_ = offset_group;
-      taps_ = sized_part(plan_.shape.taps(), plan_.table_taps, taps.begin / plan_.table_taps);
+      taps_ = sized_part(plan_.shape.taps(), plan_.table_taps, quotient(taps.begin, plan_.table_taps));
       fill();
     }
     return whole().from_tap(taps.begin - taps_.begin, taps.size());

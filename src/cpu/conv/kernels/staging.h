@@ -34,35 +34,55 @@ void clear_planes(const ConvPlan& plan, Real* planes, Range pixels) {
   });
 }
 
+// Pixels of one line, which are evenly spaced in the tensor and adjacent in a plane.
+struct LinePiece {
+  PixelTensor::Run run;  // At the first channel.
+  int64_t position;
+};
+
 // Reading from the tensor also clears the borders that lie among the positions of `pixels`.
 template <Transfer Way, class Real>
 void transfer_planes(const ConvPlan& plan, const ConvJob& job, const PixelTensor& tensor,
                      Real* planes, Range pixels) {
+  // To find a short line takes longer than to copy it, so all planes share that work.
+  constexpr int kMostPieces = 64;
+  // Up to this many values, one call clears all of them sooner than many calls clear the borders.
+  constexpr int64_t kClearedAtOnce = 2048;
   const ConvShape& shape = plan.shape;
   const int64_t line = shape.axes[shape.rank - 1].input;
   const int64_t chunk_start = job.images.begin * shape.input_pixels();
-  const Range owned = owned_positions(plan, pixels);
-  for_each_plane(plan, [&](const ChannelBlock& block, int64_t channel_step) {
-    Real* plane = plane_of(plan, planes, block.column);
-    int64_t filled = owned.begin;
-    const auto clear_up_to = [&](int64_t position) {
-      if (Way == Transfer::kWrite || position <= filled) return;
-      clear(plane + filled * block.width, (position - filled) * block.width);
-      filled = position;
-    };
-    if (block.channels < block.width) clear_up_to(owned.end);
-    for (int64_t pixel = pixels.begin; pixel < pixels.end;) {
-      const int64_t count = smaller(line - pixel % line, pixels.end - pixel);
-      const int64_t position = plan.staged.position(shape, pixel);
-      clear_up_to(position);
-      transfer<Way>(tensor, {chunk_start + pixel, chunk_start + pixel + count},
-                    {block.first_channel, block.channels, channel_step},
-                    Matrix<Real>{plane + position * block.width, block.width});
-      filled = larger(filled, position + count);
-      pixel += count;
+  for (Range done{pixels.begin, pixels.begin}; done.end < pixels.end; done.begin = done.end) {
+    LinePiece pieces[kMostPieces];
+    int count = 0;
+    for (; count < kMostPieces && done.end < pixels.end; done.end += pieces[count++].run.pixels) {
+      const int64_t end = smaller(round_up(done.end + 1, line), pixels.end);
+      pieces[count] = {tensor.run_at({chunk_start + done.end, chunk_start + end}, 0, 1),
+                       plan.staged.position(shape, done.end)};
     }
-    clear_up_to(owned.end);
-  });
+    const Range owned = owned_positions(plan, done);
+    for_each_plane(plan, [&](const ChannelBlock& block, int64_t channel_step) {
+      Real* plane = plane_of(plan, planes, block.column);
+      int64_t filled = owned.begin;
+      const auto clear_up_to = [&](int64_t position) {
+        if (Way == Transfer::kWrite || position <= filled) return;
+        clear(plane + filled * block.width, (position - filled) * block.width);
+        filled = position;
+      };
+      if (block.channels < block.width || owned.size() * block.width <= kClearedAtOnce) {
+        clear_up_to(owned.end);
+      }
+      for (int index = 0; index < count; ++index) {
+        const auto& [run, position] = pieces[index];
+        clear_up_to(position);
+        StridedMatrix matrix = run.matrix.moved_by(block.first_channel * run.matrix.column_stride);
+        matrix.column_stride *= channel_step;
+        transfer<Way>(matrix, Matrix<Real>{plane + position * block.width, block.width},
+                      {run.pixels, block.channels});
+        filled = larger(filled, position + run.pixels);
+      }
+      clear_up_to(owned.end);
+    });
+  }
 }
 
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

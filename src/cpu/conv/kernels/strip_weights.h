@@ -27,8 +27,8 @@ class StripWeights {
     const ConvShape& shape = plan_.shape;
     const bool dense = plan_.channels.product_kind() == ProductKind::kDense;
     const int64_t group_stride = shape.group_outputs() * tensor_.strides[0];
-    const int64_t offset = channel / shape.group_inputs() * group_stride +
-                           channel % shape.group_inputs() * tensor_.strides[1] +
+    const int64_t offset = quotient(channel, shape.group_inputs()) * group_stride +
+                           modulo(channel, shape.group_inputs()) * tensor_.strides[1] +
                            output * tensor_.strides[0];
     return {tensor_.data + offset * element_size(tensor_.dtype), tensor_.dtype, tensor_.strides[0],
             dense ? tensor_.strides[1] : group_stride};

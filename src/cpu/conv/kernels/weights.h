@@ -43,6 +43,32 @@ DEFORMKIT_INLINE Packed<Real> by_output(const ConvPlan& plan, Real* weights, con
           plan.packs_by_depth() ? plan.microtile_lanes : kWidestBlock};
 }
 
+// Walks a dense strip as a contiguous tensor has it: channel by channel, each with all its taps.
+class TensorOrder {
+ public:
+  explicit TensorOrder(const Strip& strip) : strip_(strip), block_(strip.block_at(0, 0)) {}
+
+  DEFORMKIT_INLINE int64_t next_depth() {
+    if (tap_ == strip_.taps) to_next_channel();
+    return block_.depth + tap_++ * block_.width + channel_;
+  }
+
+ private:
+  DEFORMKIT_INLINE void to_next_channel() {
+    tap_ = 0;
+    if (++channel_ < block_.channels) return;
+    const int64_t lane = block_.lane + channel_;
+    block_ = lane < strip_.lanes ? strip_.block_at(run_, lane) : strip_.block_at(++run_, 0);
+    channel_ = 0;
+  }
+
+  Strip strip_;
+  ChannelBlock block_;
+  int64_t run_ = 0;
+  int64_t channel_ = 0;  // Counted within the block.
+  int64_t tap_ = 0;
+};
+
 // One strip's weights for a few of its outputs: the unit in which weights are moved.
 template <class Real>
 class WeightTask {
@@ -50,8 +76,8 @@ class WeightTask {
   WeightTask(const ConvPlan& plan, int64_t index) : plan_(plan), by_depth_(plan.packs_by_depth()) {
     const int64_t size = plan.weight_task_outputs();
     const int64_t strip_tasks = ceil_div(plan.shape.group_outputs(), size);
-    strip_ = plan.channels.strip(index / strip_tasks);
-    outputs_.begin = index % strip_tasks * size;
+    strip_ = plan.channels.strip(quotient(index, strip_tasks));
+    outputs_.begin = modulo(index, strip_tasks) * size;
     outputs_.end = smaller(outputs_.begin + size, plan.shape.group_outputs());
   }
 
@@ -103,7 +129,7 @@ class WeightTask {
   }
 
  private:
-  // Values of a block, in the tensor's order, that are transposed at once.
+  // Values of a strip, in the tensor's order, that are transposed at once.
   static constexpr int64_t kBatch = 128;
   static constexpr int64_t kMostOutputs = kCacheLine / int64_t{sizeof(Real)};
 
@@ -140,13 +166,12 @@ class WeightTask {
   void transfer_by_depth(const WeightTensor& tensor, Real* weights) const {
     const Packed<Real> packed = by_depth(plan_, weights, strip_);
     const StripWeights source(plan_, tensor);
-    const bool in_batches = strip_.taps > 1 && source.has_dense_rows();
+    if (source.has_dense_rows() && (strip_.taps > 1 || strip_.lanes % kLanes<Real> != 0)) {
+      return transfer_batches<Way>(source.first_tap(strip_.first_channel, outputs_.begin),
+                                   packed.from(0, outputs_.begin));
+    }
     strip_.for_each_block([&](const ChannelBlock& block) {
       const Matrix<Real> rows = packed.from(block.depth, outputs_.begin);
-      if (in_batches) {
-        return transfer_batches<Way>(source.first_tap(block.first_channel, outputs_.begin), block,
-                                     rows);
-      }
       source.for_each_tap(block.first_channel, outputs_.begin, [&](int64_t tap, StridedMatrix at) {
         transfer<Way>(at.transposed(), Matrix<Real>{rows.at(tap * block.width, 0), rows.row_stride},
                       {block.channels, outputs_.size()});
@@ -154,15 +179,14 @@ class WeightTask {
     });
   }
 
-  // In a contiguous tensor one tap's weights lie apart, but a block's weights for all taps are
-  // adjacent. So those are transposed with vectors, and the rows then dealt out to their taps.
+  // In a contiguous tensor one tap's weights lie apart, and a narrow block's fill no vector. But
+  // all of a strip's are adjacent. So those are transposed, and the rows then dealt out.
   template <Transfer Way>
-  void transfer_batches(StridedMatrix source, const ChannelBlock& block, Matrix<Real> rows) const {
+  void transfer_batches(StridedMatrix source, Matrix<Real> rows) const {
     alignas(kCacheLine) Real batch[kBatch][kMostOutputs];
-    if (outputs_.size() < padded_outputs()) clear(&batch[0][0], kBatch * kMostOutputs);
-    const int64_t total = block.channels * strip_.taps;
-    int64_t channel = 0;
-    int64_t tap = 0;
+    const int64_t total = strip_.runs * strip_.lanes * strip_.taps;
+    if (outputs_.size() < padded_outputs()) clear(&batch[0][0], smaller(total, kBatch) * kMostOutputs);
+    TensorOrder place(strip_);
     for (int64_t first = 0; first < total; first += kBatch) {
       const Extent extent{smaller(kBatch, total - first), outputs_.size()};
       const StridedMatrix part{source.data + first * element_size(source.dtype), source.dtype, 1,
@@ -170,14 +194,10 @@ class WeightTask {
       const Matrix<Real> buffer{&batch[0][0], kMostOutputs};
       if (Way == Transfer::kRead) transfer<Way>(part, buffer, extent);
       for (int64_t index = 0; index < extent.rows; ++index) {
-        Real* row = rows.at(tap * block.width + channel, 0);
+        Real* row = rows.at(place.next_depth(), 0);
         for (int64_t lane = 0; lane < outputs_.size(); lane += kLanes<Real>) {
           if (Way == Transfer::kRead) store(row + lane, load<kLanes<Real>>(batch[index] + lane));
           if (Way == Transfer::kWrite) store(batch[index] + lane, load<kLanes<Real>>(row + lane));
-        }
-        if (++tap == strip_.taps) {
-          tap = 0;
-          ++channel;
         }
       }
       if (Way == Transfer::kWrite) transfer<Way>(part, buffer, extent);
