@@ -56,7 +56,8 @@ struct Strip {
   DEFORMKIT_INLINE ChannelBlock block_at(int64_t run, int64_t lane) const {
     // Each bit of the padded width is a block, down from the first bit in which `lane` differs.
     const int64_t padded = padded_width(lanes);
-    const int64_t width = smaller(int64_t{1} << (63 - __builtin_clzll(padded ^ lane)), kWidestBlock);
+    const int64_t width =
+        smaller(int64_t{1} << (63 - __builtin_clzll(padded ^ lane)), kWidestBlock);
     const int64_t wider_lanes = width == kWidestBlock ? 0 : padded & -(2 * width);
     const int64_t first_lane = lane & -width;
     const int64_t columns =
@@ -83,8 +84,14 @@ struct Strip {
   }
 
   // `columns` is the widths of the strip's earlier blocks, summed.
-  DEFORMKIT_INLINE ChannelBlock block(int64_t run, int64_t lane, int64_t width, int64_t columns) const {
-    return {first_channel + run * run_step + lane * channel_step, smaller(width, lanes - lane), width, lane, first_column + columns, columns * taps};
+  DEFORMKIT_INLINE ChannelBlock block(int64_t run, int64_t lane, int64_t width,
+                                      int64_t columns) const {
+    return {first_channel + run * run_step + lane * channel_step,
+            smaller(width, lanes - lane),
+            width,
+            lane,
+            first_column + columns,
+            columns * taps};
   }
 };
 

@@ -20,6 +20,9 @@ constexpr int64_t kPixelLanePartChannels = 16;
 // This holds all taps of a 3x3 kernel. Sampling them together gains more than a panel in L1 would.
 constexpr int64_t kLanewisePanelDepth = 9 * kWidestBlock;
 
+// A list of this many samples and their origins stays in L1.
+constexpr int64_t kMostListedSamples = 512;
+
 void split_channels(ForwardPlan& plan) {
   const Strip strip = plan.channels.strip(0);
   // A part has whole weight groups, which are several strips only on Route::kUnpacked.
@@ -43,6 +46,16 @@ void split_channels(ForwardPlan& plan) {
   plan.part_outputs = ceil_div(microtiles, smaller(parts, microtiles)) * plan.microtile_lanes;
 }
 
+// A list pays where the padding of a tile's pixels, and the set-up for each tap, outweigh them.
+void choose_list(ForwardPlan& plan) {
+  const int64_t pixels = plan.staged.images * plan.shape.output_pixels();
+  if (plan.route == Route::kPixelLanes || pixels > 2 * kPixelGranule) return;
+  const int64_t group_samples = smaller(pixels, plan.tile_pixels) * plan.shape.taps();
+  if (group_samples > kMostListedSamples || (plan.shape.offset_groups == 1 && pixels > 4)) return;
+  const int64_t samples = smaller(group_samples * plan.shape.offset_groups, kMostListedSamples);
+  plan.listed_samples = round_up(samples, kPixelGranule);
+}
+
 // If the largest tile is whole vectors or whole microtiles, the others are cut to be so too.
 int64_t pixel_unit(const ForwardPlan& plan) {
   if (plan.route == Route::kPixelLanes) return kPixelGranule;
@@ -64,9 +77,11 @@ ForwardTask ForwardTasks::at(int64_t index) const {
   const int64_t part = quotient(index, tiles_);
   const int64_t unit = pixel_unit(plan_);
   const Range units = even_part(ceil_div(pixels_, unit), tiles_, modulo(index, tiles_));
-  return {{units.begin * unit, smaller(units.end * unit, pixels_)},
-          sized_part(plan_.channels.strips(), plan_.part_strips, quotient(part, plan_.output_parts())),
-          sized_part(plan_.shape.group_outputs(), plan_.part_outputs, modulo(part, plan_.output_parts()))};
+  return {
+      {units.begin * unit, smaller(units.end * unit, pixels_)},
+      sized_part(plan_.channels.strips(), plan_.part_strips, quotient(part, plan_.output_parts())),
+      sized_part(plan_.shape.group_outputs(), plan_.part_outputs,
+                 modulo(part, plan_.output_parts()))};
 }
 
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
@@ -75,6 +90,7 @@ ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
   split_channels(plan);
   const bool dense = plan.channels.product_kind() == ProductKind::kDense;
   planning::choose_tile(plan, dense ? plan.resident_steps : kLanewisePanelDepth, plan.part_outputs);
+  choose_list(plan);
   plan.sums_at_once = plan.route == Route::kPacked && !dense && shape.group_outputs() == 1;
   if (plan.sums_at_once) plan.panel_stride = 0;
 

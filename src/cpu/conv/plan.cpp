@@ -138,8 +138,8 @@ void choose_pixel_lane_tile(ConvPlan& plan, int64_t most_pixels) {
   plan.panel_depth = plan.shape.group_outputs() > 4 ? kWidestBlock : 16;
   const int64_t pixel_bytes = (plan.tile_outputs + plan.panel_depth) * plan.real_bytes;
   const int64_t fitting = smaller(plan.machine.l2_bytes / 4, kMostTileBytes) / pixel_bytes;
-  const int64_t pixels = std::min({fitting, kLongestPixelLaneTile, most_pixels,
-                                   padded_pixels(plan.shape)});
+  const int64_t pixels =
+      std::min({fitting, kLongestPixelLaneTile, most_pixels, padded_pixels(plan.shape)});
   const int64_t unit =
       pixels >= plan.microtile_lanes ? larger(plan.microtile_lanes, kPixelGranule) : kPixelGranule;
   plan.tile_pixels = larger(pixels / unit * unit, kPixelGranule);
@@ -277,13 +277,13 @@ void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& wo
   plan.regions.weights = layout.add({weight_elements, real}).start;
   const bool pixel_lanes = plan.route == Route::kPixelLanes;
   const int64_t reordered_rows = plan.route == Route::kUnpacked ? pixels + kUnpackedRows : 0;
+  const int64_t samples = plan.stored_taps() * plan.table_stride();
+  // With pixels in the lanes, the table only receives offsets and masks.
+  const int64_t table_rows = pixel_lanes ? plan.shape.rank + 1 : plan.table_rows();
   plan.worker_regions = {
-      .origins = worker.add({plan.shape.rank + 1, pixels, sizeof(int64_t)}).start,
-      .table = worker
-                   .add({plan.table_taps, pixel_lanes ? plan.shape.rank + 1 : plan.table_rows(),
-                         pixels, real})
-                   .start,
-      .positions = worker.add({pixel_lanes ? 0 : plan.table_taps, pixels, sizeof(int64_t)}).start,
+      .origins = worker.add({plan.shape.rank + 1, plan.table_stride(), sizeof(int64_t)}).start,
+      .table = worker.add({table_rows, samples, real}).start,
+      .positions = worker.add({pixel_lanes ? 0 : samples, sizeof(int64_t)}).start,
       .panel = worker.add({plan.panel_rows(), plan.panel_stride, real}).start,
       .reordered = worker.add({reordered_rows, plan.panel_stride, real}).start,
       .tile = worker.add({pixel_lanes ? plan.tile_outputs : pixels, plan.tile_stride, real}).start};

@@ -67,8 +67,10 @@ struct ConvPlan {
   // Whether every coordinate and staged position fits 32 bits, with room to add an offset.
   bool narrow_index = false;
 
-  int64_t tile_pixels = 0;   // The most pixels in a tile. It is a multiple of kPixelGranule.
-  int64_t table_taps = 0;    // How many taps the sample table holds at once.
+  int64_t tile_pixels = 0;  // The most pixels in a tile. It is a multiple of kPixelGranule.
+  int64_t table_taps = 0;   // How many taps the sample table holds at once.
+  // Unless it is 0, the table is a list of this many samples instead (see kernels/sample_list.h).
+  int64_t listed_samples = 0;
   int64_t panel_depth = 0;   // The most columns in a panel. It is whole blocks.
   int64_t panel_stride = 0;  // The distance between a panel's rows.
   // How many terms a product sums before it moves on, so that their vectors stay in L1.
@@ -90,6 +92,10 @@ struct ConvPlan {
 
   // Rows in a table of samples for each tap: offsets, mask, presence and corner weights.
   DEFORMKIT_INLINE int64_t table_rows() const { return shape.rank + 2 + shape.corners(); }
+
+  // The length of those rows and of the origins', and how many taps have rows of their own.
+  DEFORMKIT_INLINE int64_t table_stride() const { return larger(listed_samples, tile_pixels); }
+  DEFORMKIT_INLINE int64_t stored_taps() const { return listed_samples > 0 ? 1 : table_taps; }
 
   DEFORMKIT_INLINE bool starts_group(int64_t channel) const {
     return modulo(channel, shape.group_inputs()) == 0;

@@ -59,6 +59,7 @@ void note_paths(const Plans& plans, std::set<std::string>& paths) {
   if (backward.route == cpu::Route::kPixelLanes) paths.insert("pixel lanes");
   if (backward.route == cpu::Route::kUnpacked) paths.insert("unpacked");
   if (plans.forward.output_parts() > 1) paths.insert("split outputs");
+  if (plans.forward.listed_samples > 0) paths.insert("list");
   if (backward.staged.images < backward.shape.batch) paths.insert("chunks");
   if (backward.spills) paths.insert("spills");
   if (backward.shares_offsets) paths.insert("shared offsets");
@@ -119,13 +120,13 @@ using Paths = std::set<std::string>;
 TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
   EXPECT_EQ(run_random_cases({}, 160),
             (Paths{"dense", "lanewise", "pixel lanes", "unpacked", "split outputs", "chunks",
-                   "spills", "shared offsets", "rounds"}));
+                   "spills", "shared offsets", "rounds", "list"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithPackedWeights) {
   EXPECT_EQ(run_random_cases(cpu::Route::kPacked, 120),
             (Paths{"dense", "lanewise", "split outputs", "chunks", "spills", "shared offsets",
-                   "rounds"}));
+                   "rounds", "list"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithPixelsInTheLanes) {
@@ -136,7 +137,7 @@ TEST_P(ConvKernels, MatchTheReferenceWithPixelsInTheLanes) {
 
 TEST_P(ConvKernels, MatchTheReferenceWithUnpackedWeights) {
   EXPECT_EQ(run_random_cases(cpu::Route::kUnpacked, 160),
-            (Paths{"unpacked", "dense", "split outputs", "shared offsets"}));
+            (Paths{"unpacked", "dense", "split outputs", "shared offsets", "list"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {

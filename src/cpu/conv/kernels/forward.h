@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/conv/kernels/pixel_tasks.h"
+#include "cpu/conv/kernels/sample_list.h"
 #include "cpu/conv/kernels/sampler.h"
 #include "cpu/conv/kernels/staging.h"
 #include "cpu/conv/kernels/unpacked_products.h"
@@ -20,17 +21,16 @@ void stage_forward(const ForwardJob& job, Range pixels) {
                                    region<Real>(job.workspace, job.plan->regions.planes), pixels);
 }
 
+// `table` is a SampleTable or a SampleList.
 template <class Real>
-void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
+void forward_strips(const ForwardJob& job, const ForwardTask& task, std::byte* scratch,
+                    auto table) {
   const ForwardPlan& plan = *job.plan;
-  if (plan.route == Route::kPixelLanes) return forward_pixel_tile<Real>(job, task, worker);
-  std::byte* scratch = worker_scratch(plan, job, worker);
   Real* planes = region<Real>(job.workspace, plan.regions.planes);
   Real* weights = region<Real>(job.workspace, plan.regions.weights);
   Real* bias = region<Real>(scratch, plan.bias_region);
   const Matrix<Real> panel{region<Real>(scratch, plan.worker_regions.panel), plan.panel_stride};
   const Matrix<Real> tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride};
-  SampleTable<Real, false> table(plan, job, scratch, task.pixels);
   Lookahead lookahead(plan, job, task.strips, task.pixels);
   lookahead.add_offsets(job.offset);
   lookahead.add_masks(job.mask);
@@ -78,6 +78,20 @@ void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
       write_outputs(job, strip, task.outputs, table.pixels(), tile);
     }
   }
+}
+
+template <class Real>
+void forward_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
+  const ForwardPlan& plan = *job.plan;
+  if (plan.route == Route::kPixelLanes) return forward_pixel_tile<Real>(job, task, worker);
+  std::byte* scratch = worker_scratch(plan, job, worker);
+  if (plan.listed_samples > 0) {
+    return forward_strips<Real>(
+        job, task, scratch,
+        SampleList<Real>(plan, job, scratch, task.pixels, plan.offset_groups_of(task.strips)));
+  }
+  forward_strips<Real>(job, task, scratch,
+                       SampleTable<Real, false>(plan, job, scratch, task.pixels));
 }
 
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

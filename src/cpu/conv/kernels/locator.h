@@ -8,15 +8,18 @@
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 // The samples of consecutive taps in one offset group. Each pointer starts rows of `stride` pixels,
-// which are valid up to the next multiple of kPixelGranule. One tap's rows follow another's.
+// which are valid up to the next multiple of kPixelGranule. One tap's rows follow another's, except
+// in a SampleList.
 template <class Real>
 struct TapSamples {
   int rank;
   int64_t taps;
   int64_t pixels;
   int64_t stride;
-  int64_t* position;  // The first corner's, in a staged plane. It is 0 for a sample outside.
-  Real* weight;       // A row per corner, mask included.
+  int64_t tap_positions;  // From one tap's positions to the next one's,
+  int64_t tap_weights;    // and likewise for the weights.
+  int64_t* position;      // The first corner's, in a staged plane. It is 0 for a sample outside.
+  Real* weight;           // A row per corner, mask included.
   // Only the offset's and the mask's gradients need the rest.
   Real* fraction;  // A row per axis.
   Real* mask;
@@ -29,13 +32,36 @@ struct TapSamples {
             .taps = count,
             .pixels = pixels,
             .stride = stride,
-            .position = position + rows,
-            .weight = weight + (rows << rank),
+            .tap_positions = tap_positions,
+            .tap_weights = tap_weights,
+            .position = position + first * tap_positions,
+            .weight = weight + first * tap_weights,
             .fraction = fraction + rows * rank,
             .mask = mask + rows,
             .presence = presence + rows};
   }
 };
+
+// A worker's table. The fractions and masks lie where the locator copies offsets and masks.
+template <class Real>
+DEFORMKIT_INLINE TapSamples<Real> table_samples(const ConvPlan& plan, std::byte* scratch,
+                                                int64_t taps, int64_t pixels) {
+  const int rank = plan.shape.rank;
+  const int64_t stride = plan.table_stride();
+  const int64_t section = plan.stored_taps() * stride;
+  Real* table = region<Real>(scratch, plan.worker_regions.table);
+  return {.rank = rank,
+          .taps = taps,
+          .pixels = pixels,
+          .stride = stride,
+          .tap_positions = stride,
+          .tap_weights = stride << rank,
+          .position = region<int64_t>(scratch, plan.worker_regions.positions),
+          .weight = table + (rank + 2) * section,
+          .fraction = table,
+          .mask = table + rank * section,
+          .presence = table + (rank + 1) * section};
+}
 
 // Some taps' offsets and masks. Rows are the tensors' channels, and columns are a tile's pixels.
 template <class Real>
@@ -119,6 +145,12 @@ class Locator {
     locate_with<int64_t, ForGradients>(from, shift, first, to);
   }
 
+  // From now on, "pixel" n is sample n of a list of these many offset groups.
+  void list_origins(int64_t offset_groups) const {
+    if (narrow_) return repeat_origins<std::int32_t>(offset_groups);
+    repeat_origins<int64_t>(offset_groups);
+  }
+
  private:
   // The tile's pixels in all channels, or no data unless they are whole vectors of Real.
   Matrix<Real> in_place(const PixelTensor& tensor) const {
@@ -153,7 +185,7 @@ class Locator {
     int64_t done = 0;
     int64_t count = 0;
     const auto fill_row = [&](int row, int64_t first, int64_t step) {
-      Index* values = origins + row * plan_.tile_pixels + done;
+      Index* values = origins + row * plan_.table_stride() + done;
       for (int64_t i = 0, end = count; i < end; ++i) {
         values[i] = static_cast<Index>(first) + static_cast<Index>(i) * static_cast<Index>(step);
       }
@@ -174,6 +206,26 @@ class Locator {
     fill_row(shape.rank, 0, 0);
   }
 
+  // Each tap's origins are the tile's with its shift. Those that pad the list repeat its start.
+  template <class Index>
+  DEFORMKIT_NOINLINE void repeat_origins(int64_t offset_groups) const {
+    const ConvShape& shape = plan_.shape;
+    const int64_t end = round_up(offset_groups * shape.taps() * pixels_.size(), kPixelGranule);
+    for (int row = 0; row <= shape.rank; ++row) {
+      Index* values =
+          region<Index>(scratch_, plan_.worker_regions.origins) + row * plan_.table_stride();
+      int64_t done = pixels_.size();
+      const auto repeat = [&](int64_t total, int64_t period, Index shift) {
+        for (; done < total; ++done) values[done] = values[done - period] + shift;
+      };
+      for (int axis = shape.rank - 1; axis >= 0; --axis) {
+        const ConvAxis& along = shape.axes[axis];
+        repeat(done * along.kernel, done, axis == row ? static_cast<Index>(along.tap_shift(1)) : 0);
+      }
+      repeat(end, done, 0);
+    }
+  }
+
   template <class Index, bool ForGradients, int Rank>
   DEFORMKIT_NOINLINE void locate_with(const TapOffsets<Real> from, const TapShift<Rank>& tap_shift,
                                       int64_t first, const TapSamples<Real> to) const {
@@ -190,7 +242,7 @@ class Locator {
     }
     const float edge = edge_fraction(plan_.shape.edge_gradient);
     const Index* origins = region<Index>(scratch_, plan_.worker_regions.origins) + first;
-    const int64_t origin_stride = plan_.tile_pixels;
+    const int64_t origin_stride = plan_.table_stride();
     const int64_t padded = (to.pixels + kPixelGranule - 1) & -kPixelGranule;
     DEFORMKIT_VECTORISE
     for (int64_t pixel = 0; pixel < padded; ++pixel) {

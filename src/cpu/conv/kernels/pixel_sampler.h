@@ -21,7 +21,8 @@ struct alignas(kCacheLine) Piece {
   Real presence[kPixels];
 
   DEFORMKIT_INLINE TapSamples<Real> samples(int64_t pixels) {
-    return {Rank, 1, pixels, kPixels, position, weight, fraction, mask, presence};
+    return {Rank,     1,      pixels,   kPixels, kPixels, kPixels << Rank,
+            position, weight, fraction, mask,    presence};
   }
 };
 

@@ -20,27 +20,16 @@ class SampleTable {
   DEFORMKIT_INLINE TapSamples<Real> samples(int64_t offset_group, Range taps) {
     if (offset_group != offset_group_ || taps.begin < taps_.begin || taps.end > taps_.end) {
       offset_group_ = offset_group;
-      taps_ = sized_part(plan_.shape.taps(), plan_.table_taps, quotient(taps.begin, plan_.table_taps));
+      taps_ =
+          sized_part(plan_.shape.taps(), plan_.table_taps, quotient(taps.begin, plan_.table_taps));
       fill();
     }
     return whole().from_tap(taps.begin - taps_.begin, taps.size());
   }
 
  private:
-  // All the table's taps. The fractions and masks lie where the locator copies offsets and masks.
   DEFORMKIT_INLINE TapSamples<Real> whole() const {
-    const int rank = plan_.shape.rank;
-    const int64_t section = plan_.table_taps * plan_.tile_pixels;
-    Real* table = region<Real>(scratch_, plan_.worker_regions.table);
-    return {.rank = rank,
-            .taps = taps_.size(),
-            .pixels = pixels().size(),
-            .stride = plan_.tile_pixels,
-            .position = region<int64_t>(scratch_, plan_.worker_regions.positions),
-            .weight = table + (rank + 2) * section,
-            .fraction = table,
-            .mask = table + rank * section,
-            .presence = table + (rank + 1) * section};
+    return table_samples<Real>(plan_, scratch_, taps_.size(), pixels().size());
   }
 
   DEFORMKIT_NOINLINE void fill() {

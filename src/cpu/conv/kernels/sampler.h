@@ -54,8 +54,8 @@ struct Sampler {
 #pragma GCC unroll 1
     for (int64_t tap = 0; tap < (OneTap ? 1 : samples.taps); ++tap) {
       visit(*position, weights, in_panel, tap);
-      position += samples.stride;
-      weights += kCorners * samples.stride;
+      position += samples.tap_positions;
+      weights += samples.tap_weights;
       in_panel += Width;
     }
   }
@@ -131,8 +131,8 @@ struct Sampler {
       const int64_t count = smaller(kStep, samples.pixels - first);
       if (count < kStep) clear(&products[0][0], int64_t{kCorners} * kStep);
       for (int64_t tap = 0; tap < samples.taps; ++tap) {
-        const int64_t* positions = samples.position + tap * samples.stride + first;
-        const int64_t table = tap * kCorners * samples.stride + first;
+        const int64_t* positions = samples.position + tap * samples.tap_positions + first;
+        const int64_t table = tap * samples.tap_weights + first;
 #pragma GCC unroll 1
         for (int64_t index = 0; index < count; ++index) {
           const int64_t at = positions[index] * Width;

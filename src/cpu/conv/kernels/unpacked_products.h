@@ -74,10 +74,12 @@ class UnpackedProducts : StripOperands<Real> {
   }
 
  private:
-  // With one tap, the two orders differ only if a run of channels is several blocks, or padded.
+  // The two orders are the same for runs of one channel. With one tap, they differ only if a run is
+  // several blocks, or padded.
   bool reorders() const {
     const bool is_one_block = (strip.lanes & (strip.lanes - 1)) == 0;
-    return in_tensor_order_ && (strip.taps > 1 || (strip.runs > 1 && !is_one_block));
+    return in_tensor_order_ && strip.lanes > 1 &&
+           (strip.taps > 1 || (strip.runs > 1 && !is_one_block));
   }
 
   template <class Visit>
