@@ -11,8 +11,6 @@ namespace {
 // Two panels of this depth take a third of a small L2. Deeper ones measured no faster.
 constexpr int64_t kPanelDepth = 3 * kWidestBlock;
 
-double as_real(int64_t count) { return static_cast<double>(count); }
-
 int64_t part_channels(const BackwardPlan& plan) {
   const Strip strip = plan.channels.strip(0);
   return smaller(plan.part_strips * strip.runs * strip.lanes, plan.shape.in_channels);

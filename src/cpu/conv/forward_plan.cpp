@@ -58,7 +58,7 @@ void choose_list(ForwardPlan& plan) {
 
 // If the largest tile is whole vectors or whole microtiles, the others are cut to be so too.
 int64_t pixel_unit(const ForwardPlan& plan) {
-  if (plan.route == Route::kPixelLanes) return kPixelGranule;
+  if (plan.tile_by_output) return kPixelGranule;
   return plan.tile_pixels % kMicrotileRows == 0 ? kMicrotileRows : 1;
 }
 

@@ -66,13 +66,16 @@ int64_t unpacked_tile_pixels(const ConvShape& shape) {
 // On few pixels or few channels, moving the tensors and setting up each block's taps take most.
 double forward_cycles(const ConvPlan& plan) {
   const ConvShape& shape = plan.shape;
-  const auto real = [](int64_t count) { return static_cast<double>(count); };
-  const double pixels = real(batch_pixels(shape));
-  const double values = real(shape.batch * shape.input_pixels()) * real(shape.in_channels) +
-                        pixels * real(shape.out_channels) +
-                        real(shape.out_channels * shape.group_inputs() * shape.taps());
-  const double blocks = real(plan.channels.strips() * plan.channels.strip(0).runs);
-  return cycles_per_pixel(plan) * pixels + values / 2 + blocks * real(shape.taps() + 8) * 100;
+  const double pixels = as_real(batch_pixels(shape));
+  const double values = as_real(shape.batch * shape.input_pixels()) * as_real(shape.in_channels) +
+                        pixels * as_real(shape.out_channels) +
+                        as_real(shape.out_channels * shape.group_inputs() * shape.taps());
+  const double blocks = as_real(plan.channels.strips() * plan.channels.strip(0).runs);
+  return cycles_per_pixel(plan) * pixels + values / 2 + blocks * as_real(shape.taps() + 8) * 100;
+}
+
+bool can_pair(const ConvPlan& plan) {
+  return plan.machine.bf16_dot && plan.shape.dtype == DType::kBFloat16;
 }
 
 // An offset group must be one block: channels of one weight group, or one channel of each.
@@ -92,6 +95,16 @@ bool can_go_unpacked(const ConvPlan& plan, planning::Pass pass) {
          pixels * skewed(plan, shape.group_outputs()) * plan.real_bytes <= kMostTileBytes;
 }
 
+// Whether unpacked weights are better taken one at a time, with pixels in the lanes, than in dot
+// products, each of which ends in a sum across the lanes. Both costs are fitted to measured times.
+bool suits_tile_by_output(const ConvPlan& plan) {
+  const int64_t pixels = batch_pixels(plan.shape);
+  if (pixels > 2 * smaller(kTileUnit, plan.shape.group_outputs())) return false;
+  const double depth = as_real(plan.shape.group_inputs() * plan.shape.taps());
+  return depth * (as_real(ceil_div(pixels, plan.lanes)) + 0.3) <
+         as_real(pixels) * (1.2 * depth / as_real(plan.lanes) + 12);
+}
+
 Route best_route(const ConvPlan& plan, planning::Pass pass) {
   const ConvShape& shape = plan.shape;
   const int64_t pixels = batch_pixels(shape);
@@ -105,7 +118,8 @@ Route best_route(const ConvPlan& plan, planning::Pass pass) {
       forward && 4 * shape.group_outputs() <= plan.lanes && shape.group_inputs() >= plan.lanes;
   const bool few_pixels =
       pixels <= 2 * kTileUnit && pixels * (forward ? 12 : 4) <= shape.group_inputs() * shape.taps();
-  return few_outputs || few_pixels ? Route::kUnpacked : Route::kPacked;
+  const bool by_output = forward && !can_pair(plan) && suits_tile_by_output(plan);
+  return few_outputs || few_pixels || by_output ? Route::kUnpacked : Route::kPacked;
 }
 
 // The panel is read once for every few outputs, so it should stay in L1. But a strip is also how
@@ -126,9 +140,11 @@ void take_route(ConvPlan& plan, Route route, planning::Pass pass) {
     plan.channels =
         ChannelLayout(shape, dense ? ProductKind::kDense : ProductKind::kLanewise, kSizeLimit);
     plan.route = route;
+    plan.tile_by_output = true;
   } else if (route == Route::kUnpacked && can_go_unpacked(plan, pass)) {
     plan.channels = ChannelLayout(shape, ProductKind::kDense, unpacked_strip_channels(plan));
     plan.route = route;
+    plan.tile_by_output = pass == planning::Pass::kForward && suits_tile_by_output(plan);
   }
 }
 
@@ -234,7 +250,7 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
   const int64_t position_bytes = plan.channels.columns() * plan.real_bytes * plane_sets;
   plan.staged = make_staged_layout(shape, chunk_bytes / position_bytes);
   take_route(plan, forced.value_or(best_route(plan, pass)), pass);
-  plan.bf16_dot = machine.bf16_dot && shape.dtype == DType::kBFloat16 && plan.packs_by_depth();
+  plan.bf16_dot = can_pair(plan) && plan.packs_by_depth();
   plan.streams_weights = plan.forward_weight_elements() > 2 * machine.l2_bytes / plan.real_bytes;
   plan.narrow_index = fits_narrow_index(plan);
   // Two thirds of L1: the other operand and the sums pass through the rest.
@@ -264,6 +280,7 @@ void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t outputs, int64_t m
   plan.tile_pixels = smaller(pixels >= kTileUnit ? pixels / kTileUnit * kTileUnit : kPixelGranule,
                              padded_pixels(plan.shape));
   if (plan.route == Route::kUnpacked) plan.tile_pixels = unpacked_tile_pixels(plan.shape);
+  if (plan.tile_by_output) plan.tile_stride = skewed(plan, plan.tile_pixels);
   const int64_t tap_bytes = plan.tile_pixels * (plan.table_rows() * plan.real_bytes + 8);
   plan.table_taps = std::clamp(kMostTableBytes / tap_bytes, int64_t{1}, plan.shape.taps());
 }
@@ -286,7 +303,8 @@ void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& wo
       .positions = worker.add({pixel_lanes ? 0 : samples, sizeof(int64_t)}).start,
       .panel = worker.add({plan.panel_rows(), plan.panel_stride, real}).start,
       .reordered = worker.add({reordered_rows, plan.panel_stride, real}).start,
-      .tile = worker.add({pixel_lanes ? plan.tile_outputs : pixels, plan.tile_stride, real}).start};
+      .tile = worker.add({plan.tile_by_output ? plan.tile_outputs : pixels, plan.tile_stride, real})
+                  .start};
 }
 
 void reserve_workers(ConvPlan& plan, WorkspaceLayout& layout, const WorkspaceLayout& worker) {

@@ -32,6 +32,9 @@ namespace deformkit::cpu {
 // instruction set.
 inline constexpr int64_t kPixelGranule = 16;
 
+// Estimates of time are products of sizes, which could overflow an integer.
+DEFORMKIT_INLINE double as_real(int64_t count) { return static_cast<double>(count); }
+
 // What a pass keeps in its vector lanes, and how it holds the weights.
 enum class Route {
   // Channels in the lanes, and packed weights.
@@ -61,7 +64,10 @@ struct ConvPlan {
   int64_t real_bytes = 4;       // The size of the compute type.
   int64_t lanes = 1;            // Elements in one vector.
   int64_t microtile_lanes = 1;  // Elements in one row of a microtile.
-  bool bf16_dot = false;        // Whether the products multiply pairs of bfloat16.
+  // Whether a tile's rows are outputs, so that the product's vectors run along the pixels. That is
+  // so on Route::kPixelLanes, and on Route::kUnpacked if the depth is too short for its vectors.
+  bool tile_by_output = false;
+  bool bf16_dot = false;  // Whether the products multiply pairs of bfloat16.
   // Whether the weights are too large to stay in L2 between tiles, and so are prefetched.
   bool streams_weights = false;
   // Whether every coordinate and staged position fits 32 bits, with room to add an offset.

@@ -60,6 +60,9 @@ void note_paths(const Plans& plans, std::set<std::string>& paths) {
   if (backward.route == cpu::Route::kUnpacked) paths.insert("unpacked");
   if (plans.forward.output_parts() > 1) paths.insert("split outputs");
   if (plans.forward.listed_samples > 0) paths.insert("list");
+  if (plans.forward.route == cpu::Route::kUnpacked && plans.forward.tile_by_output) {
+    paths.insert("unpacked by output");
+  }
   if (backward.staged.images < backward.shape.batch) paths.insert("chunks");
   if (backward.spills) paths.insert("spills");
   if (backward.shares_offsets) paths.insert("shared offsets");
@@ -120,7 +123,7 @@ using Paths = std::set<std::string>;
 TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
   EXPECT_EQ(run_random_cases({}, 160),
             (Paths{"dense", "lanewise", "pixel lanes", "unpacked", "split outputs", "chunks",
-                   "spills", "shared offsets", "rounds", "list"}));
+                   "spills", "shared offsets", "rounds", "list", "unpacked by output"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithPackedWeights) {
@@ -137,7 +140,8 @@ TEST_P(ConvKernels, MatchTheReferenceWithPixelsInTheLanes) {
 
 TEST_P(ConvKernels, MatchTheReferenceWithUnpackedWeights) {
   EXPECT_EQ(run_random_cases(cpu::Route::kUnpacked, 160),
-            (Paths{"unpacked", "dense", "split outputs", "shared offsets", "list"}));
+            (Paths{"unpacked", "dense", "split outputs", "shared offsets", "list",
+                   "unpacked by output"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {

@@ -42,10 +42,7 @@ void forward_strips(const ForwardJob& job, const ForwardTask& task, std::byte* s
     const StripOperands<Real> operands{plan, strip, task.pixels.size(), panel, tile, lookahead};
     if (plan.starts_group(strip.first_channel)) {
       read_bias(job, strip, task.outputs, bias);
-      if (!plan.packs_by_depth()) {
-        copy_buffer(Matrix<Real>{bias, 0}, tile,
-                    {operands.pixels, round_up(plan.tile_outputs, kLanes<Real>)});
-      }
+      if (!plan.packs_by_depth()) start_sums(plan, bias, operands.pixels, tile);
     }
 
     for_each_panel(

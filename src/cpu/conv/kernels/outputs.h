@@ -39,10 +39,25 @@ void read_bias(const ForwardJob& job, const Strip& strip, Range outputs, Real* b
   });
 }
 
-// The rows of `tile` are `pixels`, which counts across the whole batch.
+// Sets all of a tile's sums to their bias.
+template <class Real>
+void start_sums(const ForwardPlan& plan, Real* bias, int64_t pixels, Matrix<Real> tile) {
+  if (!plan.tile_by_output) {
+    return copy_buffer(Matrix<Real>{bias, 0}, tile,
+                       {pixels, round_up(plan.tile_outputs, kLanes<Real>)});
+  }
+  for (int64_t row = 0; row < plan.tile_outputs; ++row) {
+    for (int64_t pixel = 0; pixel < pixels; pixel += kLanes<Real>) {
+      store(tile.at(row, pixel), broadcast<kLanes<Real>>(bias[row]));
+    }
+  }
+}
+
+// `pixels` counts across the whole batch.
 template <class Real>
 void write_outputs(const ForwardJob& job, const Strip& strip, Range outputs, Range pixels,
                    Matrix<Real> tile) {
+  if (job.plan->tile_by_output) tile = tile.transposed();
   for_each_output_set(*job.plan, strip, outputs, [&](Channels channels, int64_t column) {
     transfer<Transfer::kWrite>(
         job.output, pixels, channels,

@@ -224,11 +224,7 @@ void forward_pixel_tile(const ForwardJob& job, const ForwardTask& task, int work
   for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
     const Strip strip = plan.channels.strip(index);
     read_bias(job, strip, task.outputs, bias);
-    for (int64_t row = 0; row < plan.tile_outputs; ++row) {
-      for (int64_t pixel = 0; pixel < work.pixels(); pixel += kLanes<Real>) {
-        store(work.tile.at(row, pixel), broadcast<kLanes<Real>>(bias[row]));
-      }
-    }
+    start_sums(plan, bias, work.pixels(), work.tile);
     for_each_panel(
         plan, strip, [](const PanelRange& /*range*/) {},
         [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
@@ -249,7 +245,7 @@ void forward_pixel_tile(const ForwardJob& job, const ForwardTask& task, int work
         [&](const PanelRange& range) {
           work.products(strip).forward(range, weights, task.outputs);
         });
-    write_outputs(job, strip, task.outputs, work.locator.pixels(), work.tile.transposed());
+    write_outputs(job, strip, task.outputs, work.locator.pixels(), work.tile);
   }
 }
 

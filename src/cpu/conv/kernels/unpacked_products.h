@@ -1,5 +1,6 @@
 // The products of Route::kUnpacked. Their vectors run along the depth, as the weights do in the
-// caller's tensor, and a panel holds a whole strip.
+// caller's tensor, or else along the pixels, with one weight in all lanes. A panel holds a whole
+// strip.
 //
 // The tensor keeps a channel's taps together, and the sampler a tap's channels. Whichever is
 // smaller, the panel or the weights, is copied into the other's order.
@@ -30,13 +31,14 @@ class UnpackedProducts : StripOperands<Real> {
                          (strip.taps == 1 || pixels < 4 * plan.shape.group_outputs())),
         depth_(in_tensor_order_ ? strip.runs * strip.lanes * strip.taps : strip.depth()),
         padded_depth_(round_up(depth_, kLanes<Real>)),
-        in_place_(in_tensor_order_ && depth_ == padded_depth_ &&
+        in_place_(in_tensor_order_ && (plan.tile_by_output || depth_ == padded_depth_) &&
                   element_size(tensor.dtype) == sizeof(Real)),
         reordered_{region<Real>(scratch, plan.worker_regions.reordered), panel.row_stride},
         rows_{reordered_.at(plan.tile_pixels, 0), panel.row_stride} {}
 
   // tile += panel * weights, transposed
   DEFORMKIT_NOINLINE void forward(Range outputs) const {
+    if (plan.tile_by_output) return forward_by_output(outputs);
     const Matrix<Real> samples = ordered_panel();
     for_each_few(outputs, [&](Range few) {
       const Matrix<Real> sums{tile.at(0, few.begin - outputs.begin), tile.row_stride};
@@ -74,6 +76,35 @@ class UnpackedProducts : StripOperands<Real> {
   }
 
  private:
+  // tile += weights * panel, transposed
+  void forward_by_output(Range outputs) const {
+    const Matrix<Real> samples = transposed_panel();
+    for_each_few(outputs, [&](Range few) {
+      multiply_lanes<Real>(read(few), samples,
+                           {tile.at(few.begin - outputs.begin, 0), tile.row_stride},
+                           {few.size(), depth_}, round_up(pixels, kLanes<Real>), true, lookahead);
+    });
+  }
+
+  // A row of pixels for each weight of an output, with zeros up to a whole vector.
+  Matrix<Real> transposed_panel() const {
+    const Matrix<Real> rows{reordered_.data, plan.tile_pixels};
+    if (pixels % kLanes<Real> != 0) clear(rows.data, depth_ * rows.row_stride);
+    if (!reorders()) {
+      copy_buffer(panel, rows.transposed(), {pixels, depth_});
+      return rows;
+    }
+    strip.for_each_block([&](const ChannelBlock& block) {
+      const int64_t first = (block.first_channel - strip.first_channel) * strip.taps;
+      for (int64_t tap = 0; tap < strip.taps; ++tap) {
+        copy_buffer<Real>({panel.at(0, block.depth + tap * block.width), panel.row_stride},
+                          {rows.at(first + tap, 0), 1, strip.taps * rows.row_stride},
+                          {pixels, block.channels});
+      }
+    });
+    return rows;
+  }
+
   // The two orders are the same for runs of one channel. With one tap, they differ only if a run is
   // several blocks, or padded.
   bool reorders() const {
