@@ -43,7 +43,8 @@ enum class Route {
   // tiles are transposed: their rows run along the pixels.
   kPixelLanes,
   // For few pixels, on which packing would take longer than multiplying, and for few outputs, which
-  // packing would pad. The weights are read from the caller's tensor.
+  // packing would pad. The weights are read from the caller's tensor. The lanes hold a run of them,
+  // or pixels (see ConvPlan::tile_by_output).
   kUnpacked,
 };
 

@@ -201,7 +201,8 @@ TEST(ConvPlan, TakesTheRouteThatSuitsTheLayer) {
        {Choice{{"wide", 1, 128, 128, 40, 40, 3, 1, 1, 1}, kPacked, kPacked},
         {{"per channel", 1, 96, 96, 56, 56, 5, 1, 96, 96}, kPixelLanes, kPixelLanes},
         {{"image", 1, 3, 16, 64, 64, 3, 1, 1, 1}, kPixelLanes, kPixelLanes},
-        {{"small image", 1, 3, 16, 4, 4, 3, 1, 1, 1}, kPacked, kPacked},
+        {{"small image", 1, 3, 16, 8, 8, 3, 1, 1, 1}, kPacked, kPacked},
+        {{"tiny image", 1, 3, 16, 4, 4, 3, 1, 1, 1}, kUnpacked, kPacked},
         {{"small map", 1, 256, 256, 4, 6, 3, 1, 1, 1}, kUnpacked, kUnpacked},
         {{"many small maps", 64, 256, 256, 4, 6, 3, 1, 1, 1}, kPacked, kPacked},
         {{"one output", 1, 256, 1, 56, 56, 3, 1, 1, 1}, kUnpacked, kPacked}}) {

@@ -185,8 +185,9 @@ class WeightTask {
   void transfer_batches(StridedMatrix source, Matrix<Real> rows) const {
     alignas(kCacheLine) Real batch[kBatch][kMostOutputs];
     const int64_t total = strip_.runs * strip_.lanes * strip_.taps;
-    if (outputs_.size() < padded_outputs())
+    if (outputs_.size() < padded_outputs()) {
       clear(&batch[0][0], smaller(total, kBatch) * kMostOutputs);
+    }
     TensorOrder place(strip_);
     for (int64_t first = 0; first < total; first += kBatch) {
       const Extent extent{smaller(kBatch, total - first), outputs_.size()};
