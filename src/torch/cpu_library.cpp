@@ -19,7 +19,7 @@ void on_pytorch_threads(int jobs, const std::function<void(int)>& job) {
   });
 }
 
-// PyTorch's intra-op pool, with the thread count that torch.set_num_threads gave, and its memory.
+// PyTorch's intra-op pool, with the thread count that torch.set_num_threads gave, and a workspace.
 class CpuScope : public Scratch {
  public:
   using Scratch::Scratch;

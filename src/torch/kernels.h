@@ -13,8 +13,8 @@
 namespace deformkit::binding {
 
 // `Read` turns an operator's arguments into a checked call. A `Scope` gives the back end's context,
-// and a workspace from PyTorch's allocator. It is made from the first tensor and the `Switches`:
-// further arguments that carry settings, such as TF32, to the CUDA kernels. The CPU has none.
+// and a workspace. It is made from the first tensor and the `Switches`: further arguments that
+// carry settings, such as TF32, to the CUDA kernels. The CPU has none.
 // A call is checked and planned before it allocates.
 template <auto Read, class Scope, class... Switches>
 struct Kernels;

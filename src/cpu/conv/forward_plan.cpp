@@ -46,7 +46,8 @@ void split_channels(ForwardPlan& plan) {
   plan.part_outputs = ceil_div(microtiles, smaller(parts, microtiles)) * plan.microtile_lanes;
 }
 
-// A list pays where the padding of a tile's pixels, and the set-up for each tap, outweigh them.
+// On few pixels, locating a tap is mostly set-up and padding, which a list saves. With one offset
+// group there are so few taps to locate that only the smallest maps repay making the list.
 void choose_list(ForwardPlan& plan) {
   const int64_t pixels = plan.staged.images * plan.shape.output_pixels();
   if (plan.route == Route::kPixelLanes || pixels > 2 * kPixelGranule) return;

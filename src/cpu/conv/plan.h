@@ -66,7 +66,8 @@ struct ConvPlan {
   int64_t lanes = 1;            // Elements in one vector.
   int64_t microtile_lanes = 1;  // Elements in one row of a microtile.
   // Whether a tile's rows are outputs, so that the product's vectors run along the pixels. That is
-  // so on Route::kPixelLanes, and on Route::kUnpacked if the depth is too short for its vectors.
+  // so on Route::kPixelLanes, and on Route::kUnpacked if the pixels fill their vectors or the rows
+  // of weights are short.
   bool tile_by_output = false;
   bool bf16_dot = false;  // Whether the products multiply pairs of bfloat16.
   // Whether the weights are too large to stay in L2 between tiles, and so are prefetched.

@@ -28,9 +28,10 @@ class ConvKernels : public ::testing::TestWithParam<cpu::Isa> {
     return result;
   }
 
-  static std::string mismatch(const ConvProblem& problem, const cpu::Machine& on) {
+  static std::string mismatch(const ConvProblem& problem, const cpu::Machine& on,
+                              std::optional<cpu::Route> route = {}) {
     ConvResults results(problem);
-    const Plans plans = make_plans(problem, results, on);
+    const Plans plans = make_plans(problem, results, on, route);
     run_plans(plans, problem, results, on_real_threads);
     return find_mismatch(problem, results, product_dtype(plans));
   }
@@ -156,7 +157,9 @@ TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {
 
 TEST_P(ConvKernels, MatchTheReferenceWithMoreOutputsThanOneTileHolds) {
   Random random(2);
-  EXPECT_EQ(mismatch(make_problem(same_size_3x3(4, 1700, 5), random), machine(1)), "");
+  const ConvProblem problem = make_problem(same_size_3x3(4, 1700, 5), random);
+  EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kPacked), "");
+  EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kUnpacked), "");
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenEverySampleOfRaggedGroupsLeavesItsBand) {
@@ -193,9 +196,12 @@ TEST_P(ConvKernels, MatchTheReferenceOnDepthwiseLayersOfEveryBlockWidth) {
 // Neither pixels that pad a vector nor channels that pad a block may bring a NaN in.
 TEST_P(ConvKernels, KeepAPixelThatNoSampleTouchesOutOfEveryResult) {
   using enum cpu::Route;
-  for (const cpu::Route route : {kPacked, kPixelLanes, kUnpacked}) {
+  // With two offset groups the samples are a list, and 14 unpacked outputs are tiled by output.
+  for (const auto& [route, offset_groups] :
+       {std::pair{kPacked, 1}, {kPacked, 2}, {kPixelLanes, 1}, {kUnpacked, 1}, {kUnpacked, 2}}) {
     Random random(7);
-    ConvCase test_case = same_size_3x3(3, 5, 17);
+    ConvCase test_case = offset_groups == 1 ? same_size_3x3(3, 5, 17) : same_size_3x3(2, 14, 17);
+    test_case.offset_groups = offset_groups;
     test_case.options = {.stride = {3, 3, 1}};
     ConvProblem problem = make_problem(test_case, random);
     problem.offset.assign(std::vector<double>(problem.offset.count(), 1.25));
@@ -207,6 +213,10 @@ TEST_P(ConvKernels, KeepAPixelThatNoSampleTouchesOutOfEveryResult) {
     ConvResults results(problem);
     const Plans plans = make_plans(problem, results, machine(1), route);
     ASSERT_TRUE(plans.forward.route == route && plans.backward.route == route);
+    ASSERT_EQ(plans.forward.listed_samples > 0, offset_groups == 2);
+    if (route == kUnpacked) {
+      ASSERT_EQ(plans.forward.tile_by_output, offset_groups == 2);
+    }
     run_plans(plans, problem, results, nullptr);
     EXPECT_EQ(find_mismatch(problem, results), "");
     for (const double value : results.grad_weight->values()) ASSERT_FALSE(std::isnan(value));
@@ -283,6 +293,10 @@ TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
   expect_the_same_bits(same_size_3x3(40, 24, 30), cpu::Route::kPacked);
   expect_the_same_bits(same_size_3x3(3, 24, 30), cpu::Route::kPixelLanes);
   expect_the_same_bits(same_size_3x3(40, 24, 8), cpu::Route::kUnpacked);
+  ConvCase listed = same_size_3x3(8, 96, 4);
+  listed.offset_groups = 4;
+  expect_the_same_bits(listed, cpu::Route::kPacked);
+  expect_the_same_bits(listed, cpu::Route::kUnpacked);
 }
 
 // A 1x1 convolution of one channel is a product, which is exact in float32.

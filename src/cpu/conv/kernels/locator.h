@@ -8,8 +8,8 @@
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 // The samples of consecutive taps in one offset group. Each pointer starts rows of `stride` pixels,
-// which are valid up to the next multiple of kPixelGranule. One tap's rows follow another's, except
-// in a SampleList.
+// which are valid up to the next multiple of kPixelGranule, and one tap's rows follow another's.
+// A SampleList gives only positions and weights, with each tap's pixels straight after the last's.
 template <class Real>
 struct TapSamples {
   int rank;
@@ -145,7 +145,7 @@ class Locator {
     locate_with<int64_t, ForGradients>(from, shift, first, to);
   }
 
-  // From now on, "pixel" n is sample n of a list of these many offset groups.
+  // From now on, "pixel" n is sample n of a list of this many offset groups.
   void list_origins(int64_t offset_groups) const {
     if (narrow_) return repeat_origins<std::int32_t>(offset_groups);
     repeat_origins<int64_t>(offset_groups);
@@ -206,7 +206,8 @@ class Locator {
     fill_row(shape.rank, 0, 0);
   }
 
-  // Each tap's origins are the tile's with its shift. Those that pad the list repeat its start.
+  // Each tap's origins are the tile's with its shift. Later offset groups, and the samples that pad
+  // the list, repeat the first group's.
   template <class Index>
   DEFORMKIT_NOINLINE void repeat_origins(int64_t offset_groups) const {
     const ConvShape& shape = plan_.shape;
