@@ -4,6 +4,7 @@
 // The functions have no branches, so that a loop over samples vectorises.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 
 #include "core/portability.h"
@@ -28,11 +29,11 @@ struct Sample {
   DEFORMKIT_INLINE bool inside() const { return presence == Real(1); }
 };
 
-// A GPU has one instruction for it. A CPU compiler vectorises `floor` only with fast-math flags.
+// Without an instruction for it, as on the oldest x86-64, `floor` is a call and stops vectorising.
 template <class Index, class Real>
 DEFORMKIT_INLINE Index round_down(Real value) {
-#ifdef __CUDA_ARCH__
-  return static_cast<Index>(floor(value));
+#if defined(__CUDA_ARCH__) || defined(__SSE4_1__) || defined(__aarch64__)
+  return static_cast<Index>(std::floor(value));
 #else
   const auto whole = static_cast<Index>(value);
   return whole - (value < static_cast<Real>(whole) ? 1 : 0);

@@ -262,7 +262,9 @@ class Locator {
         position += static_cast<Unsigned>(sample.cell[axis]) * pitch[axis];
         if (ForGradients) to.fraction[axis * to.stride + pixel] = sample.fraction[axis];
       }
-      to.position[pixel] = static_cast<int64_t>(sample.inside() ? position : Unsigned{0});
+      // Given a choice in place of this mask, GCC makes the origin's load conditional, and slow.
+      position &= Unsigned{0} - static_cast<Unsigned>(sample.inside());
+      to.position[pixel] = static_cast<int64_t>(position);
       if (ForGradients) to.presence[pixel] = sample.presence;
       if (ForGradients) to.mask[pixel] = mask;
       const Real scale = if_present(sample.presence, mask);
