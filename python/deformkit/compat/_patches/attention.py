@@ -67,13 +67,20 @@ def _unfold(tensor: Tensor, levels: int) -> Tensor:
     return tensor.reshape(*tensor.shape[:3], levels, tensor.shape[3] // levels, *tensor.shape[4:])
 
 
+_BILINEAR_SAMPLERS = ("_bilinear_grid_sample", "_native_grid_sample")
+
+
 def _pixels_last_form(
     value: Tensor,
     value_spatial_shapes: Any,
     sampling_locations: Tensor,
     attention_weights: Tensor,
     value_spatial_shapes_hw: Any = None,
-) -> Tensor:
+    grid_sample: Function | None = None,
+) -> Any:
+    """A sampler that is not one of RF-DETR's own may do anything, so it keeps its caller."""
+    if grid_sample is not None and getattr(grid_sample, "__name__", "") not in _BILINEAR_SAMPLERS:
+        return NotImplemented
     shapes = value_spatial_shapes if value_spatial_shapes_hw is None else value_spatial_shapes_hw
     value = value.permute(0, 3, 1, 2)
     return _grid_sample_form(value, shapes, sampling_locations, attention_weights)

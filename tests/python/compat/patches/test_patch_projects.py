@@ -153,6 +153,31 @@ def test_a_value_whose_pixels_come_last(package, tree, check_every_dtype):
     check_every_dtype(call, attention, attention_inputs(2, 3))
 
 
+def test_a_sampler_of_the_users_own_is_still_called(tree):
+    source = """
+        import callers
+
+        def _bilinear_grid_sample(output):
+            return output
+
+        def ms_deform_attn_core_pytorch(
+            value, value_spatial_shapes, sampling_locations, attention_weights,
+            value_spatial_shapes_hw=None, grid_sample=_bilinear_grid_sample,
+        ):
+            return grid_sample(callers.attention(
+                value.permute(0, 3, 1, 2), value_spatial_shapes, sampling_locations,
+                attention_weights,
+            ))
+    """
+    module = load_patched(tree, False, "rfdetr.models.ops.functions.ms_deform_attn_func", source)
+    function = module.ms_deform_attn_core_pytorch
+    value, locations, weights = tensors = attention_inputs(2, 3)
+    arguments = (value.permute(0, 2, 3, 1).contiguous(), LEVELS, locations, weights.flatten(3))
+    assert our_operators(function, *arguments) == ATTENTION
+    assert_near(function(*arguments), attention(*tensors))
+    assert_near(function(*arguments, grid_sample=torch.neg), -attention(*tensors))
+
+
 @pytest.mark.parametrize("method", ["default", "discrete"])
 @pytest.mark.parametrize("last_column", ["height - 1", "width - 1"])
 @pytest.mark.parametrize("project", ["rtdetr", "dfine"])
