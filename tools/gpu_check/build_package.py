@@ -13,7 +13,8 @@ _MIRROR = CHECKOUT / "build/gpu-check"
 # As deep below the sources as the Makefile's build folder, so that ccache has the objects already.
 BUILD = _MIRROR / "build/wheel"
 SITE = _MIRROR / "build/site"
-_SOURCES = "CMakeLists.txt LICENSE README.md pyproject.toml cmake include python src".split()  # noqa: SIM905
+_METADATA = ("pyproject.toml", "LICENSE", "README.md", "THIRD-PARTY-NOTICES.txt")
+SOURCES = (*_METADATA, "CMakeLists.txt", "cmake", "include", "python", "src")
 # An editable installation would be imported ahead of this build.
 _SITECUSTOMIZE = """import sys
 
@@ -43,7 +44,7 @@ def mirror(names: Sequence[str], source: Path, target: Path) -> None:
 def main() -> None:
     from scikit_build_core.build import build_wheel
 
-    mirror(_SOURCES, CHECKOUT, _MIRROR)
+    mirror(SOURCES, CHECKOUT, _MIRROR)
     os.chdir(_MIRROR)
     wheel = BUILD / build_wheel(str(BUILD), {"build-dir": str(BUILD)})
     shutil.rmtree(SITE, ignore_errors=True)

@@ -72,6 +72,16 @@ def test_the_build_sees_a_new_time_on_changed_files_alone(tool, tmp_path):
     assert (target / "src/changed").read_text() == "new"
 
 
+def test_the_build_gets_every_file_that_the_packages_metadata_names(tool, tmp_path, monkeypatch):
+    from scikit_build_core.build import prepare_metadata_for_build_wheel
+
+    build_package = tool("build_package")
+    build_package.mirror(build_package.SOURCES, ROOT, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    folder = prepare_metadata_for_build_wheel(str(tmp_path))
+    assert folder == f"deformkit-{deformkit.__version__}.dist-info"
+
+
 def test_a_cuda_error_fails_one_test_and_is_named_at_once(tmp_path):
     fake_torch = """
         class cuda:
