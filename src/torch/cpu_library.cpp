@@ -49,13 +49,13 @@ std::vector<std::string> available_isas() {
 
 std::string plans_name(const std::string& name) { return "_" + name + "_plans_cpu"; }
 
-void define_operators(Library& library) {
-  for (const char* schema : released_schemas()) library.def(schema);
+void define_operators(Definitions& definitions) {
+  for (const char* schema : released_schemas()) definitions.add(schema);
   for_each_operator([&]<auto>(const std::string& name) {
-    library.def(private_schema(plans_name(name), name, "", kPlansResults).c_str());
+    definitions.add(private_schema(plans_name(name), name, "", kPlansResults));
   });
-  library.def("_cpu_isa() -> str");
-  library.def("_cpu_isas() -> str[]");
+  definitions.add("_cpu_isa() -> str");
+  definitions.add("_cpu_isas() -> str[]");
 }
 
 void implement_operators(Library& library) {
@@ -73,9 +73,9 @@ void implement_queries(Library& library) {
   implement<&available_isas>(library, "_cpu_isas");
 }
 
-}  // namespace
+const Definitions kDefinitions(define_operators);
 
-STABLE_TORCH_LIBRARY_FRAGMENT(deformkit, library) { register_guarded(define_operators, library); }
+}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CPU, library) {
   register_guarded(implement_operators, library);

@@ -33,17 +33,16 @@ std::string obstacle(const Tensor& tensor) {
 
 std::string private_name(const std::string& name) { return "_" + name + "_cuda"; }
 
-void define_operators(Library& library) {
+void define_operators(Definitions& definitions) {
   constexpr const char* kSwitches = "int[] switches";
   for_each_operator([&]<auto>(const std::string& name) {
     for (const std::string& model : {name, name + "_backward"}) {
-      library.def(private_schema(private_name(model), model, kSwitches).c_str());
+      definitions.add(private_schema(private_name(model), model, kSwitches));
     }
-    library.def(
-        private_schema(private_name(name + "_plans"), name, kSwitches, kPlansResults).c_str());
+    definitions.add(private_schema(private_name(name + "_plans"), name, kSwitches, kPlansResults));
   });
-  library.def("_cuda_obstacle(Tensor tensor) -> str");
-  library.def("_cuda_hand_over() -> ()");
+  definitions.add("_cuda_obstacle(Tensor tensor) -> str");
+  definitions.add("_cuda_hand_over() -> ()");
 }
 
 void implement_operators(Library& library) {
@@ -64,9 +63,9 @@ void implement_operators(Library& library) {
 // It takes no tensor, so no device's key can select it.
 void implement_hand_over(Library& library) { implement<&hand_over>(library, "_cuda_hand_over"); }
 
-}  // namespace
+const Definitions kDefinitions(define_operators);
 
-STABLE_TORCH_LIBRARY_FRAGMENT(deformkit, library) { register_guarded(define_operators, library); }
+}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CUDA, library) {
   register_guarded(implement_operators, library);

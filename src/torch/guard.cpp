@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <exception>
+#include <stdexcept>
 
 namespace deformkit::binding {
 namespace {
@@ -24,6 +25,17 @@ template <class Action>
   return true;
 }
 
+template <class Action>
+void warn_if_unregistered(const Action& registration) noexcept {
+  Message message;
+  if (fails(registration, message)) {
+    std::fprintf(stderr,
+                 "deformkit could not register its operators, probably because another copy of "
+                 "it is loaded already: %s\n",
+                 message);
+  }
+}
+
 }  // namespace
 
 // PyTorch's own exception passes through this frame, which must therefore have nothing to destroy.
@@ -35,12 +47,22 @@ void run_guarded(BoxedKernel kernel, StableIValue* stack, uint64_t arguments, ui
 }
 
 void register_guarded(void (*registration)(Library&), Library& library) noexcept {
-  Message message;
-  if (fails([&] { registration(library); }, message)) {
-    std::fprintf(stderr,
-                 "deformkit could not register its operators, probably because another copy of "
-                 "it is loaded already: %s\n",
-                 message);
+  warn_if_unregistered([&] { registration(library); });
+}
+
+Definitions::Definitions(void (*define)(Definitions&)) noexcept {
+  warn_if_unregistered([&] {
+    TORCH_ERROR_CODE_CHECK(
+        aoti_torch_library_init_fragment("deformkit", __FILE__, __LINE__, &handle_));
+    define(*this);
+  });
+}
+
+Definitions::~Definitions() { aoti_torch_delete_library_object(handle_); }
+
+void Definitions::add(const std::string& schema) {
+  if (aoti_torch_library_def(handle_, schema.c_str()) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("PyTorch refused to define " + schema);
   }
 }
 

@@ -26,4 +26,19 @@ void implement(Library& library, const std::string& name) {
 // Runs `registration` as the library loads. No caller exists then, so a failure becomes a warning.
 void register_guarded(void (*registration)(Library&), Library& library) noexcept;
 
+// The same for operators' schemas, which stay defined while this lives. It does without Library,
+// because in PyTorch 2.10's headers that class does not tell when a schema is refused.
+class Definitions {
+ public:
+  explicit Definitions(void (*define)(Definitions&)) noexcept;
+  Definitions(const Definitions&) = delete;
+  Definitions& operator=(const Definitions&) = delete;
+  ~Definitions();
+
+  void add(const std::string& schema);
+
+ private:
+  TorchLibraryHandle handle_ = nullptr;
+};
+
 }  // namespace deformkit::binding
