@@ -77,7 +77,9 @@ def commands(page):
 
 @for_each(PAGES)
 def test_commands_exist(page):
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    makefiles = [ROOT / "Makefile", *ROOT.glob("tools/*.mk"), *ROOT.glob("packages/*/*.mk")]
+    rules = "".join(file.read_text() for file in makefiles)
+    targets = re.findall(r"^([\w-]+):", rules, re.MULTILINE)
     for command in commands(page):
         for target in re.findall(r"\bmake ([a-z][\w-]*)", command):
             assert target in targets, command
