@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.24)
-project(deformkit VERSION 0.2.0 LANGUAGES CXX)
+include(cmake/version.cmake)
+project(deformkit VERSION ${DEFORMKIT_VERSION} LANGUAGES CXX)
 
 option(DEFORMKIT_BUILD_TORCH "Build the PyTorch binding" OFF)
 option(DEFORMKIT_BUILD_TESTS "Build the C++ tests" OFF)

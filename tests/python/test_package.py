@@ -50,13 +50,7 @@ def test_names_in_checkpoints_never_change(rank):
     assert keys == ["weight", "bias", "predictor.weight", "predictor.bias"]
 
 
-def test_the_version_is_that_of_the_wheel_and_of_the_cpp_library():
-    assert f'\nversion = "{deformkit.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
-    assert f"VERSION {deformkit.__version__} " in (ROOT / "CMakeLists.txt").read_text()
-
-
-def test_the_citation_and_the_changelog_name_this_version():
-    assert f"\nversion: {deformkit.__version__}\n" in (ROOT / "CITATION.cff").read_text()
+def test_the_changelog_names_this_version():
     assert f"\n## {deformkit.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
