@@ -64,7 +64,7 @@ def test_faster_rcnn_with_dcnv2_trains_and_infers_on_mmcv_lite(pooling):
         with torch.no_grad():
             operators = set(our_operators(model.test_step, batch()))
             boxes = model.test_step(batch())[0].pred_instances.bboxes
-        assert operators == ({"deform_conv2d", ATTENTION} if pooling else {"deform_conv2d"})
+        assert operators == {"deform_conv2d"}
         assert len(boxes) and boxes.isfinite().all()
 
 

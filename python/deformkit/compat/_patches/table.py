@@ -24,7 +24,6 @@ _MODULES = {
     "mmcv.ops.deform_conv": "mmcv.CONV",
     "mmcv.ops.modulated_deform_conv": "mmcv.MODULATED_CONV",
     "mmcv.ops.multi_scale_deform_attn": "mmcv.ATTENTION",
-    "mmcv.ops.deform_roi_pool": "mmcv.ROI_POOL",
     "mmcv.ops.roi_align": "mmcv.ROI_ALIGN",
     "mmcv.ops": "mmcv_classes.OPS",
     "mmengine.optim.optimizer.default_constructor": "mmengine.OPTIMIZER",

@@ -2,8 +2,6 @@
 
 import copy
 import importlib.util
-import itertools
-import math
 import pickle
 
 import pytest
@@ -12,7 +10,7 @@ import torchvision
 
 import deformkit
 from compat_support import assert_same, our_operators, randomise, results
-from support import DTYPES, assert_near, run_python
+from support import assert_near, run_python
 
 IS_FULL = importlib.util.find_spec("mmcv._ext") is not None
 # Inside, across every border, outside, a point, and turned inside out. Image 1 has none.
@@ -35,43 +33,6 @@ def ops():
         import mmcv.ops
 
         yield mmcv.ops
-
-
-def pool_by_definition(input, offset, ratio):
-    """With 2x3 bins, a spatial scale of 0.5 and a gamma of 0.25."""
-
-    def read(image, position):
-        size = torch.tensor(image.shape[:0:-1])
-        if ((position < -1) | (position > size)).any():
-            return 0 * position.sum()
-        grid = 2 * position / (size - 1) - 1
-        return torch.grid_sampler(image[None], grid.view(1, 1, 1, 2), 0, 1, True).flatten()
-
-    output = input.new_zeros(len(ROIS), input.shape[1], 2, 3)
-    for (box, roi), row, column in itertools.product(enumerate(ROIS), range(2), range(3)):
-        start, extent = roi[1:3] / 2 - 0.5, (roi[3:] - roi[1:3]) / 2
-        size = extent / torch.tensor([3, 2])
-        corner = start + size * torch.tensor([column, row])
-        corner = corner + 0.25 * extent * offset[box, :, row, column]
-        counts = [ratio or math.ceil(length) for length in size]
-        for cell in itertools.product(*map(range, counts)):
-            position = corner + size * (torch.tensor(cell) + 0.5) / torch.tensor(counts)
-            output[box, :, row, column] += read(input[int(roi[0])], position) / math.prod(counts)
-    return output
-
-
-@pytest.mark.parametrize("ratio", [0, 2])
-def test_deformable_pooling(ratio, ops, device):
-    tensors = [torch.randn(shape).bfloat16().double() for shape in ((3, 2, 7, 9), (6, 2, 2, 3))]
-    expected = results(lambda *t: pool_by_definition(*t, ratio), *tensors)
-    layer = ops.DeformRoIPool((2, 3), 0.5, ratio, 0.25)
-    for dtype in DTYPES:
-        found = results(
-            lambda x, o: layer(x, ROIS.to(x), o), *(t.to(device, dtype) for t in tensors)
-        )
-        for name, tensor in found.items():
-            assert tensor.dtype == dtype
-            assert_near(tensor, expected[name], name)
 
 
 @pytest.mark.parametrize("ratio", [0, 3])
@@ -97,21 +58,6 @@ def test_pooling_layers_train_under_autocast(name, ops):
     with torch.autocast("cpu"):
         found = results(layer, x, ROIS.float())
     assert all(found[name].any() for name, _ in layer.named_parameters())
-
-
-@pytest.mark.parametrize(
-    ("rois", "offset", "text"),
-    [
-        (ROIS[:, 1:], None, r"rois must be \(boxes, 5\)"),
-        (ROIS + 1, None, "index, from 0 to 2"),
-        (ROIS * torch.tensor([1, 1, 1, math.nan, 1]), None, "must be finite"),
-        (ROIS * torch.tensor([1, 1, 1, 1e30, 1]), None, "must be finite"),
-        (ROIS, torch.zeros(6, 2, 3, 2), r"offset must be \(6, 2, 2, 3\)"),
-    ],
-)
-def test_bad_arguments_to_pooling(rois, offset, text, ops):
-    with pytest.raises(ValueError, match=text):
-        ops.deform_roi_pool(torch.zeros(3, 2, 7, 9), rois, offset, (2, 3))
 
 
 def test_nms(ops):

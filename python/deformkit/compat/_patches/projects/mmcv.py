@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from deformkit.compat import mmcv as ours
+from deformkit.compat._detection import MMCV_KERNELS
 from deformkit.compat._patches import attention, stand_ins
 from deformkit.compat._patches.changes import Changes
 from deformkit.compat._patches.rule import Rule
-from deformkit.compat._roi_pool import deform_roi_pool
 
 _ATTENTION = "MultiScaleDeformableAttention"
 
@@ -76,6 +76,8 @@ EXTENSION = Rule(
     kernels={
         "ms_deform_attn_forward": ours.MultiScaleDeformableAttnFunction.apply,
         "ms_deform_attn_backward": _attention_backward,
+        "deform_roi_pool_forward": MMCV_KERNELS["deform_roi_pool_forward"],
+        "deform_roi_pool_backward": MMCV_KERNELS["deform_roi_pool_backward"],
     },
     also=_supply_the_rest,
 )
@@ -87,5 +89,4 @@ ATTENTION = Rule(
     applies={"MultiScaleDeformableAttnFunction": ours.MultiScaleDeformableAttnFunction.apply},
     also=_pass_the_layer_on,
 )
-ROI_POOL = Rule(applies={"DeformRoIPoolFunction": deform_roi_pool})
 ROI_ALIGN = Rule(also=_supply_roi_align)
