@@ -6,10 +6,6 @@ from deformkit import _torch_version  # noqa: F401
 # isort: split
 from deformkit import _saved_names, compat
 from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
-from deformkit._conv.layers import DeformConv1d, DeformConv2d, DeformConv3d
-from deformkit._conv.packed_layers import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
-from deformkit._gather.aggregate_layer import DeformAggregate2d
-from deformkit._gather.attention_layer import MultiScaleDeformAttn
 from deformkit._gather.functions import deform_aggregate2d, multi_scale_deform_attn
 from deformkit._runtime.checks import ArgumentError
 from deformkit._runtime.export import export_as
@@ -24,6 +20,10 @@ from deformkit.compat._patches.functions import (
     patch_torchvision,
     patch_transformers,
 )
+from deformkit.layers.aggregation import DeformAggregate2d
+from deformkit.layers.attention import MultiScaleDeformAttn
+from deformkit.layers.conv import DeformConv1d, DeformConv2d, DeformConv3d
+from deformkit.layers.packed_conv import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 
 __all__ = [
     "ArgumentError",

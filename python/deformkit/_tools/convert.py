@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from deformkit._conv.packed_layers import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import has_hooks, is_scripted
+from deformkit.layers.packed_conv import PackedDeformConv1d, PackedDeformConv2d, PackedDeformConv3d
 
 _PACKED: dict[type, Any] = {
     nn.Conv1d: PackedDeformConv1d,

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from deformkit._gather.attention_layer import AttentionBase
 from deformkit._runtime.checks import fail, plain_sizes, shape_text
 from deformkit.compat._attention_call import attend, check_level_starts
+from deformkit.layers.attention import AttentionBase
 
 
 class AttentionLayer(AttentionBase):

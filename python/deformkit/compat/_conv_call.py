@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from deformkit._conv.functions import call_conv2d
-from deformkit._conv.packed_layers import mask_sigmoid
 from deformkit._runtime.arguments import PerAxis, conv_options
 from deformkit._runtime.checks import fail, plain_sizes, shape_text
 from deformkit._runtime.geometry import output_size
 from deformkit._runtime.internals import is_scripting
 from deformkit.compat._legacy_view import fit_oversized
 from deformkit.compat._precision import call_without_autocast, cast_like
+from deformkit.layers.predictor import mask_sigmoid
 
 
 def _check_groups(

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from deformkit._runtime.initial_values import zero_
 from deformkit.compat._conv_call import split_prediction
 from deformkit.compat._conv_layer import ConvLayer
+from deformkit.layers.projections import zero_
 
 
 class OffsetPack(ConvLayer):

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from deformkit._runtime.arguments import PerAxis
-from deformkit._runtime.initial_values import zero_
 from deformkit.compat._conv_call import convolve, split_prediction
 from deformkit.compat._conv_layer import ConvLayer
+from deformkit.layers.projections import zero_
 
 __all__ = ["DCN", "DCNv2", "dcn_v2_conv"]
 

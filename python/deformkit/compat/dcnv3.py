@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from deformkit._runtime.checks import check_channels_last, fail
-from deformkit._runtime.initial_values import reset_projection, zero_
 from deformkit.compat._aggregate_layer import AggregateLayer, aggregate, depthwise_conv
+from deformkit.layers.projections import reset_projection, zero_
 
 __all__ = ["DCNv3", "DCNv3Function"]
 

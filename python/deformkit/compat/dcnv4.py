@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit._gather.aggregate_layer import split_offset_mask
 from deformkit._runtime.checks import (
     check_channels_last,
     check_count,
@@ -17,10 +16,11 @@ from deformkit._runtime.checks import (
     fail,
     plain_sizes,
 )
-from deformkit._runtime.initial_values import reset_projection, zero_
 from deformkit.compat._aggregate_layer import AggregateLayer, aggregate, depthwise_conv
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.compat._attention_layer import AttentionLayer
+from deformkit.layers.aggregation import split_offset_mask
+from deformkit.layers.projections import reset_projection, zero_
 
 __all__ = ["DCNv4", "DCNv4Function", "FlashDeformAttn", "FlashDeformAttnFunction"]
 

@@ -21,7 +21,8 @@ def public_modules():
     for path in sorted(root.rglob("*.py")):
         module = path.parent if path.stem == "__init__" else path.with_suffix("")
         parts = module.relative_to(root).parts
-        if not any(part.startswith("_") for part in parts):
+        # The public names in `layers` are those of the top level.
+        if not any(part.startswith("_") or part == "layers" for part in parts):
             yield ".".join(["deformkit", *parts])
 
 

@@ -2,8 +2,7 @@
 
 A release that stores something new adds a folder, written by that release on the oldest PyTorch,
 as every later one reads its files. A folder never changes afterwards. format_1 is from commit
-d4b9e08 on PyTorch 2.10, format_2 adds FlashDeformAttn, and format_3 adds the layers of
-aggregation and attention, and `max_offset`.
+d4b9e08 (0.1.0) and format_2 from 5d29d4d (0.2.0), both on PyTorch 2.10.
 """
 
 import io

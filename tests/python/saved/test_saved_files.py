@@ -2,9 +2,9 @@
 
 import inspect
 import io
-import linecache
 import pickle
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ import torch
 from saved_files import LAYERS, public_members
 
 import deformkit
+from deformkit import _saved_names
 from support import jit, run_python
 
 FOLDERS = sorted(Path(__file__).parent.glob("format_*"))
@@ -54,7 +55,7 @@ def test_whole_models_load(folder):
 
 
 def test_a_layer_keeps_its_bound_and_one_from_before_max_offset_has_none():
-    assert_repeats(FOLDERS[2], "bounded", unpickle(FOLDERS[2] / "bounded.pt"))
+    assert_repeats(FOLDERS[1], "bounded", unpickle(FOLDERS[1] / "bounded.pt"))
     name = "deformkit.PackedDeformConv2d"
     old = unpickle(FOLDERS[0] / "models.pt")[name]
     assert old.max_offset is None
@@ -83,32 +84,54 @@ def test_an_old_path_imports_deformkit_by_itself():
     assert run_python(code, FOLDERS[0] / "models.pt").strip() == "19"
 
 
-def test_a_restricted_load_knows_an_allowed_layer_by_its_old_path():
-    file = FOLDERS[0] / "models.pt"
-    with torch.serialization.safe_globals(list(LAYERS)):
-        refused = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    assert {name for name in refused if name.startswith("deformkit")} == {
-        "deformkit._packed_modules._Predictor",
-        "deformkit.compat.dcnv3._ChannelsToLastAxis",
+def fresh_layers():
+    return [kind(*arguments) for kind, (arguments, _) in LAYERS.items()]
+
+
+def restricted_load(file):
+    """A user allows the class of each module in the model, and nothing else."""
+    layers = fresh_layers()
+    with torch.serialization.safe_globals([type(m) for layer in layers for m in layer.modules()]):
+        return torch.load(file, weights_only=True)
+
+
+@for_each_format
+def test_a_restricted_load_knows_an_allowed_layer_by_its_old_path(folder):
+    for path, model in restricted_load(folder / "models.pt").items():
+        assert_repeats(folder, path, model)
+
+
+def test_a_restricted_load_opens_new_files(tmp_path):
+    torch.save(unpickle(FOLDERS[1] / "models.pt"), tmp_path / "old.pt")
+    for path, model in restricted_load(tmp_path / "old.pt").items():
+        assert_repeats(FOLDERS[1], path, model)
+    torch.save(fresh_layers(), tmp_path / "new.pt")
+    assert list(map(type, restricted_load(tmp_path / "new.pt"))) == list(LAYERS)
+
+
+def test_every_old_path_is_named_by_a_saved_file():
+    saved = b"".join(file.read_bytes() for folder in FOLDERS for file in folder.iterdir())
+    for path, names in _saved_names._OLD_PATHS.items():
+        for name in names:
+            assert re.search(rf"{path}(\n| import ){name}\b".encode(), saved), (path, name)
+
+
+def test_new_files_name_public_modules():
+    file = io.BytesIO()
+    layers = fresh_layers()
+    program = torch.fx.symbolic_trace(deformkit.PackedDeformConv2d(2, 2, 1, max_offset=1))
+    torch.save([layers, program, dict(public_members())], file)
+    named = re.findall(r"(?:c|from )(deformkit[\w.]*)\s", file.getvalue().decode("latin-1"))
+    assert set(named) == {
+        "deformkit",
+        "deformkit.compat",
+        *(f"deformkit.compat.{name}" for name in ("basicsr", "dcn_v2", "dcnv3", "dcnv4", "mmcv")),
+        *(f"deformkit.layers.{name}" for name in ("aggregation", "attention", "conv")),
+        *(f"deformkit.layers.{name}" for name in ("packed_conv", "predictor")),
     }
 
 
-def test_new_files_name_public_paths():
-    for path, member in public_members():
-        assert f"{member.__module__}.{member.__name__}" == path
-    file = io.BytesIO()
-    torch.save(torch.fx.symbolic_trace(deformkit.PackedDeformConv2d(2, 2, 1)), file)
-    torch.save(deformkit.PackedDeformConv2d(2, 2, 1), file)
-    assert b"deformkit._packed_modules" in file.getvalue()
-    assert b"deformkit._conv" not in file.getvalue()
-
-
-def test_inspect_finds_the_source_of_whatever_has_a_public_path():
-    linecache.checkcache()
-    layer = deformkit.PackedDeformConv2d(2, 2, 1)
-    report = deformkit.offset_report(layer, torch.ones(1, 2, 1, 1))
-    reached = [type(layer.predictor), type(report), type(report[0])]
-    for member in [*dict(public_members()).values(), *reached]:
+def test_inspect_finds_the_source_of_every_layer_and_function():
+    for member in [*LAYERS, *filter(inspect.isfunction, dict(public_members()).values())]:
         source = inspect.getsource(member)
         assert source.startswith((f"class {member.__name__}", f"def {member.__name__}("))
-        assert member.__doc__.splitlines()[0] in source

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from deformkit._gather.functions import attention_gradients
 from deformkit.compat._attention_call import OUTSIDE, attend
-from deformkit.compat._mmcv_attention import MultiScaleDeformableAttnFunction
 from deformkit.compat._patches.rule import Form, Function
 from deformkit.compat._patches.switches import example_tensor, is_being_exported
 from deformkit.compat._precision import cast_like, coordinates_for
+from deformkit.compat.mmcv import MultiScaleDeformableAttnFunction
 
 
 def _forward(

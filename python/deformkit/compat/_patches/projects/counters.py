@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deformkit._conv.layers import DeformConvBase
-from deformkit._conv.packed_layers import _Predictor
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.registration import OPERATORS
 from deformkit.compat._conv_layer import ConvLayer
 from deformkit.compat._patches.changes import Changes
 from deformkit.compat._patches.rule import Function, Rule
+from deformkit.layers.conv import DeformConvBase
+from deformkit.layers.predictor import Predictor
 
 
 def _count_traced(operator: Operator, values: Sequence[Any], _outputs: Any) -> int:
@@ -59,7 +59,7 @@ def _layer_hooks(total: str) -> dict[type[nn.Module], Function]:
     def count_deformable(layer: nn.Module, inputs: Any, result: Any) -> None:
         _count_layer(total, layer, inputs, result)
 
-    layers = [*_family(DeformConvBase), *_family(ConvLayer), _Predictor]
+    layers = [*_family(DeformConvBase), *_family(ConvLayer), Predictor]
     return dict.fromkeys(layers, count_deformable)
 
 

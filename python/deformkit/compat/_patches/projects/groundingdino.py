@@ -1,8 +1,8 @@
 """GroundingDINO: its repository, its package on PyPI, and the copy in Grounded-SAM-2."""
 
-from deformkit.compat._mmcv_attention import MultiScaleDeformableAttnFunction
 from deformkit.compat._patches.attention import GRID_SAMPLE, KERNELS
 from deformkit.compat._patches.rule import Rule
+from deformkit.compat.mmcv import MultiScaleDeformableAttnFunction
 
 EXTENSION = Rule(kernels=KERNELS)
 ATTENTION = Rule(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from deformkit._gather.functions import SpatialShapes, level_arguments, multi_scale_deform_attn
-from deformkit._gather.projections import check_projected_dtype
 from deformkit._runtime.checks import (
     check_channels_last,
     check_count,
@@ -18,9 +17,9 @@ from deformkit._runtime.checks import (
     sizes_are_comparable,
     surely,
 )
-from deformkit._runtime.initial_values import reset_projection, zero_
 from deformkit._runtime.internals import is_scripting
 from deformkit._runtime.portable import widened
+from deformkit.layers.projections import check_projected_dtype, reset_projection, zero_
 
 
 def _level_extents(spatial_shapes: SpatialShapes, offsets: Tensor) -> Tensor:

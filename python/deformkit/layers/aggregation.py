@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deformkit._gather.functions import deform_aggregate2d
-from deformkit._gather.projections import check_projected_dtype
 from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
 from deformkit._runtime.checks import (
     check_channels_last,
@@ -17,8 +16,8 @@ from deformkit._runtime.checks import (
     sizes_are_comparable,
 )
 from deformkit._runtime.geometry import Geometry, check_geometry
-from deformkit._runtime.initial_values import reset_projection, zero_
 from deformkit._runtime.internals import is_scripting
+from deformkit.layers.projections import check_projected_dtype, reset_projection, zero_
 
 
 def split_offset_mask(packed: Tensor, groups: int, taps: int) -> tuple[Tensor, Tensor]:

@@ -1,37 +1,20 @@
 """The deformable convolutions as layers that predict their own offsets."""
 
-import math
 from numbers import Real
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
-from deformkit._conv.layers import DeformConvBase, Device
 from deformkit._runtime.arguments import Padding, PerAxis
 from deformkit._runtime.checks import ArgumentError, check_count, check_divides, fail
 from deformkit._runtime.internals import assume_constant_result, is_scripting, is_tracing
 from deformkit._runtime.onnx import is_exporting_onnx, require_opset
+from deformkit.layers.conv import DeformConvBase, Device
+from deformkit.layers.predictor import Predictor
 
 _Layer = TypeVar("_Layer", bound="_PackedDeformConv")
-
-
-def mask_sigmoid(logits: Tensor) -> Tensor:
-    """FX quantisation would clip a slice to [0, 1] before a sigmoid, but overlooks ATen's."""
-    if not is_scripting():  # noqa: SIM102
-        if isinstance(logits, torch.fx.Proxy):
-            return torch.ops.aten.sigmoid(logits)  # type: ignore[no-any-return]
-    return logits.sigmoid()
-
-
-def _bounded(offset: Tensor, bound: float) -> Tensor:
-    """Its slope at 0 is 1. FX quantisation would clip what goes into any tanh but ATen's."""
-    if not is_scripting():  # noqa: SIM102
-        if isinstance(offset, torch.fx.Proxy):
-            return bound * torch.ops.aten.tanh(offset / bound)  # type: ignore[no-any-return]
-    return bound * (offset / bound).tanh()
 
 
 def _checked_bound(layer: str, max_offset: Any) -> float | None:
@@ -46,55 +29,6 @@ def _checked_bound(layer: str, max_offset: Any) -> float | None:
             f"{max_offset!r}. For no bound, pass None.",
         )
     return float(max_offset)
-
-
-class _Predictor(nn.Module):
-    """Computes (offset, mask). It is no nn.Conv2d, so loops that initialise those skip it."""
-
-    def __init__(
-        self,
-        layer: DeformConvBase,
-        channels: int,
-        offset_groups: int,
-        modulated: bool,
-        max_offset: float | None,
-    ) -> None:
-        super().__init__()
-        self.rank, self.modulated, self.max_offset = layer._rank, modulated, max_offset
-        self.stride, self.padding, self.dilation = (
-            list(layer.stride),
-            layer.padding,
-            list(layer.dilation),
-        )
-        samples = offset_groups * math.prod(layer.kernel_size)
-        self.offset_channels = self.rank * samples
-        outputs = self.offset_channels + (samples if modulated else 0)
-        self.weight = nn.Parameter(layer.weight.new_zeros(outputs, channels, *layer.kernel_size))
-        self.bias = nn.Parameter(layer.weight.new_zeros(outputs))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles from release 0.1 have no `max_offset`."""
-        super().__setstate__({"max_offset": None, **state})
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-        nn.init.zeros_(self.bias)
-
-    def forward(self, guide: Tensor) -> tuple[Tensor, Tensor | None]:
-        # FX quantisation needs every argument, the number of groups too.
-        options = (self.stride, self.padding, self.dilation, 1)
-        if self.rank == 1:
-            maps = F.conv1d(guide, self.weight, self.bias, *options)
-        elif self.rank == 2:
-            maps = F.conv2d(guide, self.weight, self.bias, *options)
-        else:
-            maps = F.conv3d(guide, self.weight, self.bias, *options)
-        offset = maps[:, : self.offset_channels] if self.modulated else maps
-        if self.max_offset is not None:
-            offset = _bounded(offset, self.max_offset)
-        if not self.modulated:
-            return offset, None
-        return offset, 2 * mask_sigmoid(maps[:, self.offset_channels :])
 
 
 # The exporter falls back to torch.compile's tracer, which would take `is_exporting_onnx` for False.
@@ -182,7 +116,7 @@ class _PackedDeformConv(DeformConvBase):
         self.guide_channels = in_channels if guide_channels is None else guide_channels
         check_count(layer, "guide_channels", self.guide_channels)
         bound = _checked_bound(layer, max_offset)
-        self.predictor = _Predictor(self, self.guide_channels, offset_groups, modulated, bound)
+        self.predictor = Predictor(self, self.guide_channels, offset_groups, modulated, bound)
 
     @property
     def max_offset(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The check of what a layer passes to its linear projections."""
+"""A layer's ordinary parts: their initial values, and the check of what it passes to them."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,17 @@ from torch import Tensor, nn
 from deformkit._runtime.checks import dtype_name, fail
 from deformkit._runtime.internals import has_hooks, is_autocasting
 from deformkit._runtime.operator import autocast_dtype
+
+
+def zero_(layer: nn.Module) -> None:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+
+
+def reset_projection(layer: nn.Linear) -> None:
+    nn.init.xavier_uniform_(layer.weight)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
 
 
 def check_projected_dtype(layer: str, name: str, tensor: Tensor, projection: nn.Module) -> None:
