@@ -76,7 +76,7 @@ demo: $(call packages,demo) install ## Learn to align two views of a photograph;
 
 .PHONY: bench
 bench: $(call packages,bench) install ## Time the operators beside dense convolution and the peers
-	$(BIN)/python -m deformkit bench $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 .PHONY: docs
 docs: $(call packages,docs) ## Build the manual as a site in build/site; fails on a broken link

@@ -93,11 +93,10 @@ def test_the_benchmarks_peers_are_exempt(environment):
         assert "No module named 'DCNv3'" in environment("import DCNv3").stderr
 
 
-def test_the_gpu_checks_peers_are_exempt(environment, monkeypatch):
+def test_the_gpu_checks_peers_are_exempt(environment):
     main(["enable"])
-    monkeypatch.syspath_prepend(ROOT / "tools/gpu_check")
     with mock.patch.dict(os.environ):
-        importlib.import_module("main")._set_environment(rehearsal=True)
+        importlib.import_module("benchmarks.gpu_check.__main__")._set_environment(rehearsal=True)
         assert "No module named 'DCNv3'" in environment("import DCNv3").stderr
 
 
@@ -105,8 +104,9 @@ def test_the_tool_that_times_patches_starts_from_the_projects_own_kernels(enviro
     main(["enable"])
     run = environment(f"""
         import sys
-        sys.path += [{str(ROOT / "tools")!r}, {str(ROOT / "tests/python/helpers")!r}]
-        import torch, time_patches
+        sys.path += [{str(ROOT)!r}, {str(ROOT / "tests/python/helpers")!r}]
+        import torch
+        from benchmarks import time_patches
         from compat_support import our_operators
 
         def measure(case, turns):

@@ -2,38 +2,34 @@
 
 import os
 import signal
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from deformkit._cli.bench.case import OURS, Case, Contestant
+from benchmarks.contestants import Contestant
+from deformkit._cli.bench.cases import Case
 
 SCRATCH_MIB = 48
 
 
-def doubles(case, tensors, settings):
+def doubles(case, tensors):
     return lambda: 2 * tensors["input"]
 
 
-def sleeps(case, tensors, settings):
-    return lambda: time.sleep(0.004) or 2 * tensors["input"]
-
-
-def has_wrong_gradient(case, tensors, settings):
+def has_wrong_gradient(case, tensors):
     return lambda: tensors["input"] + tensors["input"].detach()
 
 
-def triples_unless_in_float64(case, tensors, settings):
+def triples_unless_in_float64(case, tensors):
     return lambda: (2 if tensors["input"].dtype == torch.float64 else 3) * tensors["input"]
 
 
-def gives_nan(case, tensors, settings):
+def gives_nan(case, tensors):
     return lambda: tensors["input"] * torch.nan
 
 
-def uses_scratch(case, tensors, settings):
+def uses_scratch(case, tensors):
     floats = SCRATCH_MIB * 2**18 if case.batch > 1 else 1
 
     def call():
@@ -43,7 +39,7 @@ def uses_scratch(case, tensors, settings):
     return call
 
 
-def dies_forward_and_raises_backward(case, tensors, settings):
+def dies_forward_and_raises_backward(case, tensors):
     print("noise on the standard output", flush=True)
     if tensors["input"].requires_grad:
         raise NotImplementedError("no backward\nand a second line")
@@ -52,24 +48,22 @@ def dies_forward_and_raises_backward(case, tensors, settings):
 
 @dataclass(frozen=True)
 class Doubling(Case):
-    ours: Callable = doubles
+    prepare: Callable = doubles
 
     def describe(self):
         return "doubling"
 
-    def contestants(self):
-        return [
-            Contestant(OURS, self.ours),
-            Contestant("sleepy", sleeps),
-            Contestant("wrong", has_wrong_gradient),
-            Contestant("nan", gives_nan),
-            Contestant("hungry", uses_scratch),
-            Contestant("fragile", dies_forward_and_raises_backward, modules=("torch",)),
-            Contestant("absent", doubles, modules=("a_module_that_nobody_has",)),
-        ]
+    def ours(self, tensors):
+        return self.prepare(self, tensors)
 
-    def draw(self, settings, seeded):
+    def draw(self, settings):
         return {"input": torch.linspace(1, 2, 256 * self.batch).view(self.batch, 256)}
 
-    def miniature(self):
-        return replace(self, batch=1)
+
+RIVALS = {
+    "right": Contestant("right", doubles),
+    "wrong": Contestant("wrong", has_wrong_gradient),
+    "nan": Contestant("nan", gives_nan),
+    "hungry": Contestant("hungry", uses_scratch),
+    "fragile": Contestant("fragile", dies_forward_and_raises_backward, modules=("torch",)),
+}

@@ -3,6 +3,7 @@
 The C++ snippets are built and run by the CTest test `installed_package`.
 """
 
+import importlib
 import multiprocessing
 import os
 import re
@@ -75,7 +76,8 @@ def commands(page):
     yield from re.findall(r"`([^`]+)`", BLOCK.sub("", text))
 
 
-@for_each(PAGES)
+# The changelog names the commands of earlier releases.
+@for_each([page for page in PAGES if page.name != "CHANGELOG.md"])
 def test_commands_exist(page):
     makefiles = [ROOT / "Makefile", *ROOT.glob("tools/*.mk"), *ROOT.glob("packages/*/*.mk")]
     rules = "".join(file.read_text() for file in makefiles)
@@ -83,10 +85,16 @@ def test_commands_exist(page):
     for command in commands(page):
         for target in re.findall(r"\bmake ([a-z][\w-]*)", command):
             assert target in targets, command
-        for path in re.findall(r"(?<![\w/])(?:tools|examples|tests|src)/[\w/.-]+", command):
+        for path in re.findall(
+            r"(?<![\w/])(?:benchmarks|tools|examples|tests|src)/[\w/.-]+", command
+        ):
             assert (ROOT / path).exists() or "*" in command, command
         if found := re.search(r"python -m deformkit ([a-z][^|>&;)]*)", command):
             make_parser().parse_args(shlex.split(found[1], comments=True))
+        if found := re.search(r"python -m (benchmarks[\w.]*)(.*)", command):
+            module = importlib.import_module(found[1] if "." in found[1] else "benchmarks.__main__")
+            if hasattr(module, "make_parser"):
+                module.make_parser().parse_args(shlex.split(found[2], comments=True))
 
 
 def anchors(page):

@@ -1,7 +1,1 @@
-"""`python -m deformkit bench`.
-
-case, conv, conv_peers, catalogue   what can be timed
-targets, variants                   what is asked of it, and which runs show that
-runner, worker, memory, measure     how it is timed and weighed
-results, machine, report, cli       what comes out
-"""
+"""`python -m deformkit bench`. The checkout's benchmarks use its layers, timer and flags too."""

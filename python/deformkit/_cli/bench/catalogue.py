@@ -2,27 +2,10 @@
 
 from dataclasses import replace
 
-from deformkit._cli.bench.case import Case
-from deformkit._cli.bench.conv import ConvCase
-from deformkit._cli.bench.gather import AggregateCase, AttentionCase
-
-GROUP_TITLES = {
-    "one": "layers with one offset group",
-    "many": "layers with many offset groups",
-    "grouped": "grouped and depthwise layers",
-    "tiny": "the overhead of a call",
-    "per-channel": "layers with 1 to 4 channels to an offset group",
-    "thin": "layers with 1 to 3 input or output channels",
-    "small-maps": "a few pixels and large weights",
-    "unusual": "unusual kernels, channel counts and sizes",
-    "offsets": "zero, smooth and huge offsets, in place of random ones",
-    "1d-3d": "1D and 3D convolutions",
-    "aggregation": "the DCNv3 aggregations of InternImage-T",
-    "attention": "multi-scale deformable attention",
-    "large": "a layer whose column buffer would pass 2^31 elements",
-}
+from deformkit._cli.bench.cases import AggregateCase, AttentionCase, Case, ConvCase
 
 # Layers of published networks: name, class, batch, channels in and out, size.
+# The classes "one" and "many" count offset groups.
 _LAYERS = (
     ConvCase("r50-c3", "one", 1, 128, 128, (100, 168)),  # ResNet-50 detector, stages 3 to 5
     ConvCase("r50-c4", "one", 2, 256, 256, (50, 84)),
@@ -41,7 +24,7 @@ _LAYERS = (
 DEFAULT_GROUPS = tuple(dict.fromkeys(layer.group for layer in _LAYERS))
 
 # Deformable DETR's feature maps for an image of 800x1333.
-_DETR_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
+DETR_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 
 CASES: tuple[Case, ...] = (
     *_LAYERS,
@@ -49,6 +32,7 @@ CASES: tuple[Case, ...] = (
     ConvCase("lka-k5", "per-channel", 1, 96, 96, (56, 56), kernel=5, groups=96, offset_groups=96),
     ConvCase("dw-og16", "per-channel", 1, 64, 64, (56, 56), groups=64, offset_groups=16),
     ConvCase("edvr-og64", "per-channel", 1, 64, 64, (96, 96), offset_groups=64),
+    ConvCase("depthwise-k7", "large-kernel", 1, 128, 128, (56, 56), kernel=7, groups=128),
     ConvCase("3-to-16", "thin", 1, 3, 16, (224, 224)),  # a first layer
     ConvCase("gray", "thin", 1, 1, 16, (224, 224)),
     ConvCase("rgb", "thin", 1, 3, 3, (256, 256)),  # a learned warp
@@ -72,8 +56,9 @@ CASES: tuple[Case, ...] = (
     ConvCase("gray-3d", "1d-3d", 1, 1, 16, (32, 64, 64)),
     ConvCase("depthwise-3d", "1d-3d", 1, 64, 64, (16, 32, 32), groups=64),
     *(AggregateCase(f"intern-{n}", "aggregation", 8, n, 224 // n) for n in (56, 28, 14, 7)),
-    AttentionCase("encoder", "attention", 1, _DETR_LEVELS),
-    AttentionCase("decoder", "attention", 1, _DETR_LEVELS, queries=300),
+    AttentionCase("encoder", "attention", 1, DETR_LEVELS),
+    AttentionCase("decoder", "attention", 1, DETR_LEVELS, queries=300),
     AttentionCase("one-query", "attention", 1, ((100, 150),), queries=1),
+    # Its samples would pass 2^31 elements.
     ConvCase("restore-23", "large", 23, 160, 64, (256, 256), offset_groups=8),
 )

@@ -12,7 +12,7 @@ from compat_support import assert_same, our_operators, results
 from deformkit.compat.mmcv import DeformConv2dPack  # was: from mmcv.ops import DeformConv2dPack
 from support import ROOT
 
-TOOL = str(ROOT / "tools" / "time_patches.py")
+TOOL = str(ROOT / "benchmarks" / "time_patches.py")
 
 
 class Block(nn.Module):

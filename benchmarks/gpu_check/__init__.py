@@ -1,0 +1,1 @@
+"""The check on a GPU, which tools/gpu_check.sh starts."""
