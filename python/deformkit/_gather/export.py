@@ -60,10 +60,13 @@ def grid_sample_attention(
         require_opset(ATTENTION, "CumSum", 11)
         return portable_attention(value, locations, weights, spatial_shapes, [], True, False)
     require_opset(ATTENTION, "GridSample", 16)
-    start, sums = 0, []
-    for level, (height, width) in enumerate(zip(level_sizes[::2], level_sizes[1::2], strict=True)):
-        pixels = value.narrow(1, start, height * width)
-        places, scales = locations[:, :, :, level], weights[:, :, :, level]
-        sums.append(_sum_of_samples(pixels, height, width, places, scales))
-        start = start + height * width
+    # Core ML has no tensor of six axes, so it must be able to merge this with the caller's reshape.
+    batch, queries, heads, levels, points = weights.shape
+    places = locations.reshape(batch, queries, heads, levels * points, 2).split(index(points), 3)
+    sizes = list(zip(level_sizes[::2], level_sizes[1::2], strict=True))
+    maps = value.split([height * width for height, width in sizes], 1)
+    sums = [
+        _sum_of_samples(maps[level], *size, places[level], weights[:, :, :, level])
+        for level, size in enumerate(sizes)
+    ]
     return sum(sums[1:], sums[0]).permute(0, 3, 1, 2).flatten(2).to(value.dtype)

@@ -184,6 +184,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters, as they are at any later time, without a hold on the module."""
+    return module._parameters
+
+
 # TorchScript, which is deprecated. Without it, nothing is ever scripted or traced ----------------
 
 

@@ -157,8 +157,8 @@ def _state_kept(model: nn.Module) -> Iterator[None]:
 def offset_report(model: nn.Module, *inputs: Any) -> OffsetReport:
     """Runs `model(*inputs)` and describes the offsets of every deformable call in it.
 
-    The model runs in its present mode, without gradients. Its buffers and the random number
-    generators are left as they were.
+    The model runs in its present mode, without gradients and uncompiled. Its buffers and the
+    random number generators are left as they were.
 
     Returns:
         A list that prints as a table, with an entry for each call, in order. Each has
@@ -187,6 +187,7 @@ def offset_report(model: nn.Module, *inputs: Any) -> OffsetReport:
                 enter = functools.partial(watcher.enter, name)
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(watcher.leave, always_call=True))
-        with watcher:
+        # A compiled graph would hide its modules and operators, or refuse the hooks.
+        with torch.compiler.set_stance("force_eager"), watcher:
             model(*inputs)
     return watcher.report

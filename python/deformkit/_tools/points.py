@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from deformkit._conv.portable import tap_positions
-from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
+from deformkit._runtime.arguments import Padding, PerAxis, at_least
 from deformkit._runtime.checks import check_tensor, fail, shape_text
 from deformkit._runtime.geometry import extent_text
 from deformkit._runtime.portable import widened
+from deformkit.layers.conv import checked_window
 
 
 def _spatial_rank(op: str, name: str, tensor: Tensor) -> int:
@@ -65,13 +66,7 @@ def sampling_points(
     """
     op = "sampling_points"
     rank = _spatial_rank(op, "offset", offset)
-    kernel = at_least(op, "kernel_size", kernel_size, rank, 1)
-    strides = at_least(op, "stride", stride, rank, 1)
-    dilations = at_least(op, "dilation", dilation, rank, 1)
-    if isinstance(padding, str):
-        paddings = named_padding(op, padding, kernel, strides, dilations)
-    else:
-        paddings = at_least(op, "padding", padding, rank, 0)
+    kernel, *options = checked_window(op, rank, kernel_size, stride, padding, dilation)
     channels, per_group = offset.shape[1], rank * math.prod(kernel)
     if channels == 0 or channels % per_group:
         fail(
@@ -80,7 +75,7 @@ def sampling_points(
             "for each offset group. Check kernel_size, and that offset has its batch axis and no "
             "longer holds the mask.",
         )
-    return positions(offset, kernel, strides, paddings, dilations)
+    return positions(offset, kernel, *options)
 
 
 def offset_from_flow(flow: Tensor, kernel_size: PerAxis) -> Tensor:

@@ -69,6 +69,11 @@ class AggregateLayer(nn.Module):
             self.center_feature_scale_proj_weight = nn.Parameter(torch.zeros(group, channels))
             self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(group))
 
+    def reset_parameters(self) -> None:
+        """The gate's, which are the layer's only own ones. Each of its parts resets itself."""
+        for parameter in self.parameters(recurse=False):
+            nn.init.zeros_(parameter)
+
     def _samples(self) -> int:
         return self.group * (self.kernel_size**2 - self.remove_center)
 

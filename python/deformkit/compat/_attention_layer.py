@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from deformkit._runtime.checks import fail, plain_sizes, shape_text
+from deformkit._runtime.checks import check_rank, sizes_are_comparable
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.layers.attention import AttentionBase
+from deformkit.layers.projections import check_projected
 
 
 class AttentionLayer(AttentionBase):
@@ -22,14 +23,17 @@ class AttentionLayer(AttentionBase):
         edge_gradient: bool,
     ) -> Tensor:
         """The batch comes first. `levels` holds their shapes and their starts."""
-        if references.dim() != 4 or plain_sizes(references.shape[3:])[0] not in (2, 4):
-            fail(
-                type(self).__name__,
-                "reference_points must be (batch, queries, levels, 2) for points, or end in 4 for "
-                f"boxes, but is {shape_text(references.shape)}.",
-            )
-        values = self._values(value, padding_mask)
-        locations = self._locations(query, references, levels[0])
-        output = attend(values, levels[0], locations, self._weights(query), edge_gradient)
-        check_level_starts(type(self).__name__, *levels)
-        return self.output_proj(output)
+        layer, (shapes, starts) = type(self).__name__, levels
+        if sizes_are_comparable():
+            check_projected(layer, "query", query, self.sampling_offsets)
+            check_rank(layer, "query", query, 3, "(batch, queries, channels)")
+            self._check_places(query, references, shapes)
+        attended = attend(
+            sampling_locations=self._locations(query, references, shapes),
+            attention_weights=self._weights(query),
+            value=self._values(value, padding_mask),
+            value_spatial_shapes=shapes,
+            edge_gradient=edge_gradient,
+        )
+        check_level_starts(layer, shapes, starts)
+        return self.output_proj(attended)

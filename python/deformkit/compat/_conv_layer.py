@@ -4,10 +4,13 @@ import math
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deformkit._runtime.arguments import PerAxis, at_least
 from deformkit._runtime.checks import ArgumentError, check_divides
+from deformkit._runtime.internals import is_scripting
+from deformkit.compat._conv_call import split_prediction
+from deformkit.layers.projections import check_projected, initialise
 
 
 class OptionError(ArgumentError, AssertionError):
@@ -15,7 +18,7 @@ class OptionError(ArgumentError, AssertionError):
 
 
 def refuse_bias(op: str, bias: object) -> None:
-    if bias is not None and (isinstance(bias, torch.Tensor) or bias):
+    if bias is not None and (isinstance(bias, Tensor) or bias):
         raise OptionError(
             f"{op}: bias must be False, as in the original. The modulated form has a bias, and so "
             "has deformkit.DeformConv2d."
@@ -71,6 +74,9 @@ class ConvLayer(nn.Module):
         if (bias := getattr(self, "bias", None)) is not None:
             nn.init.zeros_(bias)
 
+    def reset_parameters(self) -> None:
+        self._draw_parameters()
+
     def _predictor(self, values_per_sample: int, dilated: bool = True) -> nn.Conv2d:
         samples = getattr(self, self._groups_name) * math.prod(self.kernel_size)
         geometry = (self.kernel_size, self.stride, self.padding, self.dilation if dilated else 1)
@@ -81,3 +87,53 @@ class ConvLayer(nn.Module):
         options = ", ".join(f"{name}={getattr(self, name)}" for name in names)
         has_bias = getattr(self, "bias", None) is not None
         return f"{self.in_channels}, {self.out_channels}, {options}, bias={has_bias}"
+
+
+class OffsetPack(ConvLayer):
+    """The predictor that mmcv and BasicSR add to a layer. It is mixed in before the layer."""
+
+    _version = 2
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conv_offset = self._predictor(2)
+        self.init_offset()
+
+    def init_offset(self) -> None:
+        initialise(self.conv_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not is_scripting():
+            check_projected(type(self).__name__, "x", x, self.conv_offset)
+        output: Tensor = self._convolve(x, self.conv_offset(x))  # type: ignore[operator]
+        return output
+
+
+class ModulatedPack(ConvLayer):
+    """As `OffsetPack`, with a mask."""
+
+    _version = 2
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conv_offset = self._predictor(3)
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        self._draw_parameters()
+        # The layer's constructor calls this too, before the predictor exists.
+        if hasattr(self, "conv_offset"):
+            initialise(self.conv_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not is_scripting():
+            check_projected(type(self).__name__, "x", x, self.conv_offset)
+        offset, mask = split_prediction(self.conv_offset(x))
+        output: Tensor = self._convolve(x, offset, mask)  # type: ignore[operator]
+        return output
+
+
+def rename_predictor(state_dict: dict[str, Any], old: str, new: str) -> None:
+    for name in ("weight", "bias"):
+        if f"{old}.{name}" in state_dict and f"{new}.{name}" not in state_dict:
+            state_dict[f"{new}.{name}"] = state_dict.pop(f"{old}.{name}")

@@ -1,4 +1,7 @@
-"""The operators of `basicsr.ops.dcn`. DBNet and early mmdetection use the same names."""
+"""The operators of `basicsr.ops.dcn`. DBNet and early mmdetection use the same names.
+
+Shapes, results and errors are those of `deformkit.compat.mmcv`, here called `mmcv`.
+"""
 
 from typing import Any
 
@@ -6,8 +9,13 @@ from torch import Tensor
 
 from deformkit._runtime.arguments import PerAxis, per_axis
 from deformkit.compat._conv_call import convolve
-from deformkit.compat._conv_layer import ConvLayer, refuse_bias
-from deformkit.compat._conv_packs import ModulatedPack, OffsetPack
+from deformkit.compat._conv_layer import (
+    ConvLayer,
+    ModulatedPack,
+    OffsetPack,
+    refuse_bias,
+    rename_predictor,
+)
 
 __all__ = [
     "DeformConv",
@@ -30,16 +38,7 @@ def deform_conv(
     deformable_groups: int = 1,
     im2col_step: int = 64,
 ) -> Tensor:
-    """Deformable convolution v1. `im2col_step` has no effect.
-
-    `input` is (batch, in_channels, height, width), and `offset` is (batch, deformable_groups * taps
-    * 2, out_height, out_width), as (dy, dx) in pixels. `weight` is that of `nn.Conv2d`.
-
-    Returns:
-        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
-
-    Raises:
-        ArgumentError: if a shape, dtype, device or option does not fit the others.
+    """Deformable convolution v1, as `mmcv.deform_conv2d`. `im2col_step` has no effect.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -62,17 +61,7 @@ def modulated_deform_conv(
     groups: int = 1,
     deformable_groups: int = 1,
 ) -> Tensor:
-    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`.
-
-    `input` is (batch, in_channels, height, width), and `offset` is (batch, deformable_groups * taps
-    * 2, out_height, out_width), as (dy, dx) in pixels. `mask` has half the offset's channels.
-    `weight` is that of `nn.Conv2d`.
-
-    Returns:
-        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
-
-    Raises:
-        ArgumentError: if a shape, dtype, device or option does not fit the others.
+    """Deformable convolution v2, as `mmcv.modulated_deform_conv2d`.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -86,13 +75,7 @@ def modulated_deform_conv(
 
 
 class DeformConv(ConvLayer):
-    """A layer around `deform_conv`.
-
-    It is called with an input and an offset, whose shapes that function gives.
-
-    Raises:
-        ArgumentError: if a size is out of range, or a number of groups does not divide the
-            channels.
+    """A layer around `deform_conv`, with the errors of `mmcv.DeformConv2d`.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -117,9 +100,6 @@ class DeformConv(ConvLayer):
         super().__init__(in_channels, out_channels, kernel_size, *options)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        self._draw_parameters()
-
     def _convolve(self, x: Tensor, offset: Tensor) -> Tensor:
         options = (self.stride, self.padding, self.dilation, self.groups, self.deformable_groups)
         return deform_conv(x, offset, self.weight, *options)
@@ -141,13 +121,7 @@ class DeformConvPack(OffsetPack, DeformConv):  # type: ignore[misc]
 
 
 class ModulatedDeformConv(ConvLayer):
-    """A layer around `modulated_deform_conv`.
-
-    It is called with an input, an offset and a mask, whose shapes that function gives.
-
-    Raises:
-        ArgumentError: if a size is out of range, or a number of groups does not divide the
-            channels.
+    """A layer around `modulated_deform_conv`, with the errors of `DeformConv`.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -211,7 +185,7 @@ class ModulatedDeformConvPack(ModulatedPack, ModulatedDeformConv):  # type: igno
                 if vars(self).pop("_is_undilated", False):
                     self.conv_offset.dilation = self._own_dilation()
             elif f"{prefix}conv_offset_mask.weight" in state_dict:
-                _rename(state_dict, f"{prefix}conv_offset_mask", f"{prefix}conv_offset")
+                rename_predictor(state_dict, f"{prefix}conv_offset_mask", f"{prefix}conv_offset")
                 self._is_undilated = self._own_dilation() != (1, 1)
                 self.conv_offset.dilation = (1, 1)
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -220,11 +194,5 @@ class ModulatedDeformConvPack(ModulatedPack, ModulatedDeformConv):  # type: igno
         state = super().state_dict(*args, **kwargs)
         if vars(self).get("_is_undilated"):
             prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
-            _rename(state, f"{prefix}conv_offset", f"{prefix}conv_offset_mask")
+            rename_predictor(state, f"{prefix}conv_offset", f"{prefix}conv_offset_mask")
         return state
-
-
-def _rename(state_dict: dict[str, Any], old: str, new: str) -> None:
-    for name in ("weight", "bias"):
-        if f"{old}.{name}" in state_dict:
-            state_dict[f"{new}.{name}"] = state_dict.pop(f"{old}.{name}")

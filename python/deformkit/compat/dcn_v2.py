@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from deformkit._runtime.arguments import PerAxis
+from deformkit._runtime.internals import is_scripting
 from deformkit.compat._conv_call import convolve, split_prediction
 from deformkit.compat._conv_layer import ConvLayer
-from deformkit.layers.projections import zero_
+from deformkit.layers.projections import check_projected, initialise
 
 __all__ = ["DCN", "DCNv2", "dcn_v2_conv"]
 
@@ -23,17 +24,7 @@ def dcn_v2_conv(
     dilation: PerAxis,
     deformable_groups: int,
 ) -> Tensor:
-    """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`.
-
-    `input` is (batch, in_channels, height, width), and `offset` is (batch, deformable_groups * taps
-    * 2, out_height, out_width), as (dy, dx) in pixels. `mask` has half the offset's channels.
-    `weight` is that of `nn.Conv2d`.
-
-    Returns:
-        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
-
-    Raises:
-        ArgumentError: if a shape, dtype, device or option does not fit the others.
+    """Deformable convolution v2, as `deformkit.compat.mmcv.modulated_deform_conv2d`.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -47,13 +38,7 @@ def dcn_v2_conv(
 
 
 class DCNv2(ConvLayer):
-    """A layer around `dcn_v2_conv`.
-
-    It is called with an input, an offset and a mask, whose shapes that function gives.
-
-    Raises:
-        ArgumentError: if a size is out of range, or a number of groups does not divide the
-            channels.
+    """A layer around `dcn_v2_conv`, with the errors of `deformkit.compat.mmcv.DeformConv2d`.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -76,9 +61,6 @@ class DCNv2(ConvLayer):
         super().__init__(in_channels, out_channels, kernel_size, *options)
         self._add_bias(True)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        self._draw_parameters()
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
         options = (self.stride, self.padding, self.dilation, self.deformable_groups)
@@ -106,7 +88,9 @@ class DCN(DCNv2):
         self.init_offset()
 
     def init_offset(self) -> None:
-        zero_(self.conv_offset_mask)
+        initialise(self.conv_offset_mask)
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        if not is_scripting():
+            check_projected(type(self).__name__, "input", input, self.conv_offset_mask)
         return self._convolve(input, *split_prediction(self.conv_offset_mask(input)))

@@ -14,8 +14,15 @@ from deformkit._runtime.internals import is_scripting
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.compat._attention_layer import AttentionLayer
 from deformkit.compat._conv_call import convolve
-from deformkit.compat._conv_layer import ConvLayer, OptionError, refuse_bias
-from deformkit.compat._conv_packs import ModulatedPack, OffsetPack
+from deformkit.compat._conv_layer import (
+    ConvLayer,
+    ModulatedPack,
+    OffsetPack,
+    OptionError,
+    refuse_bias,
+    rename_predictor,
+)
+from deformkit.layers.projections import check_projected
 
 __all__ = [
     "DeformConv2d",
@@ -84,15 +91,7 @@ def modulated_deform_conv2d(
 ) -> Tensor:
     """Deformable convolution v2. An oversized offset or mask goes through `legacy_offset_view`.
 
-    `input` is (batch, in_channels, height, width), and `offset` is (batch, deform_groups * taps *
-    2, out_height, out_width), as (dy, dx) in pixels. `mask` has half the offset's channels.
-    `weight` is that of `nn.Conv2d`.
-
-    Returns:
-        (batch, out_channels, out_height, out_width), contiguous and in the offset's dtype.
-
-    Raises:
-        ArgumentError: if a shape, dtype, device or option does not fit the others.
+    It has the shapes and errors of `deform_conv2d`, and `mask` has half the offset's channels.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -161,17 +160,12 @@ class _OldKeys(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:  # type: ignore[override]
         if (local_metadata.get("version") or 0) < 2:
-            for name in ("weight", "bias"):
-                old, new = f"{prefix[:-1]}_offset.{name}", f"{prefix}conv_offset.{name}"
-                if old in state_dict and new not in state_dict:
-                    state_dict[new] = state_dict.pop(old)
+            rename_predictor(state_dict, f"{prefix[:-1]}_offset", f"{prefix}conv_offset")
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
 
 class DeformConv2d(_Layer):
-    """A layer around `deform_conv2d`.
-
-    It is called with an input and an offset, whose shapes that function gives.
+    """A layer around `deform_conv2d`, which gives the shapes of its input and offset.
 
     Raises:
         ArgumentError: if a size is out of range, or a number of groups does not divide the
@@ -227,13 +221,7 @@ class DeformConv2dPack(_OldKeys, OffsetPack, DeformConv2d):  # type: ignore[misc
 
 
 class ModulatedDeformConv2d(_Layer):
-    """A layer around `modulated_deform_conv2d`.
-
-    It is called with an input, an offset and a mask, whose shapes that function gives.
-
-    Raises:
-        ArgumentError: if a size is out of range, or a number of groups does not divide the
-            channels.
+    """A layer around `modulated_deform_conv2d`, with the errors of `DeformConv2d`.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -370,8 +358,7 @@ class MultiScaleDeformableAttention(AttentionLayer):
         self._is_init = value
 
     def init_weights(self) -> None:
-        """Each head looks in its own direction, with its points on squares 1, 2, ... pixels out."""
-        self._draw_parameters()
+        AttentionLayer.reset_parameters(self)
         self._is_init = True
 
     def _samples(self) -> tuple[int, int, int]:
@@ -403,6 +390,8 @@ class MultiScaleDeformableAttention(AttentionLayer):
         if reference_points is None or spatial_shapes is None:
             fail(_ATTENTION, "reference_points and spatial_shapes must both be given, by keyword.")
         value = query if value is None else value
+        check_projected(_ATTENTION, "query", query, None)
+        check_projected(_ATTENTION, "query" if value is query else "value", value, self.value_proj)
         identity = query if identity is None else identity
         query = query if query_pos is None else query + query_pos
         if not self.batch_first:

@@ -1,5 +1,6 @@
 """Deformable aggregation as a layer."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deformkit._gather.functions import deform_aggregate2d
-from deformkit._runtime.arguments import Padding, PerAxis, at_least, named_padding
+from deformkit._runtime.arguments import Padding, PerAxis
 from deformkit._runtime.checks import (
     check_channels_last,
     check_divides,
@@ -17,7 +18,8 @@ from deformkit._runtime.checks import (
 )
 from deformkit._runtime.geometry import Geometry, check_geometry
 from deformkit._runtime.internals import is_scripting
-from deformkit.layers.projections import check_projected_dtype, reset_projection, zero_
+from deformkit.layers.conv import Device, checked_window
+from deformkit.layers.projections import check_projected, initialise
 
 
 def split_offset_mask(packed: Tensor, groups: int, taps: int) -> tuple[Tensor, Tensor]:
@@ -40,6 +42,8 @@ class DeformAggregate2d(nn.Module):
         padding: an integer, one per axis, "same" or "valid".
         dilation: an integer, or one per axis.
         groups: how many equal parts of the channels have their own offsets and mask.
+        device: of the parameters, as for `nn.Linear`.
+        dtype: of the parameters.
 
     Raises:
         ArgumentError: if a size is out of range, or `groups` does not divide `channels`.
@@ -58,37 +62,32 @@ class DeformAggregate2d(nn.Module):
         padding: Padding = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         layer = type(self).__name__
         check_divides(layer, "groups", groups, "channels", channels)
         self.channels, self.groups = channels, groups
-        kernel = at_least(layer, "kernel_size", kernel_size, 2, 1)
-        strides = at_least(layer, "stride", stride, 2, 1)
-        dilations = at_least(layer, "dilation", dilation, 2, 1)
-        self.kernel_size: Any = tuple(kernel)
-        self.stride: Any = tuple(strides)
-        self.dilation: Any = tuple(dilations)
-        # All begins, then all ends.
-        if isinstance(padding, str):
-            self._borders = named_padding(layer, padding, kernel, strides, dilations)
-        else:
-            self._borders = at_least(layer, "padding", padding, 2, 0) * 2
+        window = checked_window(layer, 2, kernel_size, stride, padding, dilation)
+        self.kernel_size: Any = tuple(window[0])
+        self.stride: Any = tuple(window[1])
+        self._borders = window[2]
         self.padding: Any = padding if isinstance(padding, str) else tuple(self._borders[:2])
+        self.dilation: Any = tuple(window[3])
 
-        self.value_proj = nn.Linear(channels, channels)
-        self.offset_mask = nn.Linear(channels, 3 * groups * math.prod(kernel))
-        self.output_proj = nn.Linear(channels, channels)
+        linear = functools.partial(nn.Linear, channels, device=device, dtype=dtype)
+        self.value_proj = linear(channels)
+        self.offset_mask = linear(3 * groups * math.prod(self.kernel_size))
+        self.output_proj = linear(channels)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draws the two projections, and makes the aggregation an average."""
-        reset_projection(self.value_proj)
-        reset_projection(self.output_proj)
-        zero_(self.offset_mask)
+        initialise(self.value_proj, self.output_proj, is_drawn=True)
         taps = math.prod(self.kernel_size)
-        with torch.no_grad():
-            self.offset_mask.bias.view(self.groups, 3, taps)[:, 2] = 1 / taps
+        averages = ([0.0] * 2 * taps + [1 / taps] * taps) * self.groups
+        initialise(self.offset_mask, bias=torch.tensor(averages, dtype=torch.float64, device="cpu"))
 
     def _centres(self, input: Tensor) -> Tensor:
         """For each output pixel, the input at its kernel's centre, which may be padding."""
@@ -100,7 +99,11 @@ class DeformAggregate2d(nn.Module):
         down = [top - rows // 2, bottom - (rows + 1) // 2]
         if across != [0, 0] or down != [0, 0]:
             input = F.pad(input, [0, 0] + across + down)  # noqa: RUF005
-        return input[:, :: self.stride[0], :: self.stride[1]]
+        if self.stride[0] == 1 and self.stride[1] == 1:
+            return input
+        # The projection would copy it too, but only after a test that limits an export's sizes.
+        centres = input[:, :: self.stride[0], :: self.stride[1]]
+        return centres.clone(memory_format=torch.contiguous_format)
 
     def forward(self, input: Tensor) -> Tensor:
         """Aggregates a batch of channels-last maps.
@@ -129,7 +132,7 @@ class DeformAggregate2d(nn.Module):
         layer = type(self).__name__
         check_tensor(layer, "input", input, "input", input)
         check_channels_last(layer, "input", input, ("batch", "height", "width"), self.channels)
-        check_projected_dtype(layer, "input", input, self.value_proj)
+        check_projected(layer, "input", input, self.value_proj)
         options = (self.kernel_size, self.stride, self._borders, self.dilation)
         check_geometry(layer, Geometry(input.shape[1:3], *options))
 

@@ -1,6 +1,7 @@
 """Multi-scale deformable attention as a layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +20,31 @@ from deformkit._runtime.checks import (
 )
 from deformkit._runtime.internals import is_scripting
 from deformkit._runtime.portable import widened
-from deformkit.layers.projections import check_projected_dtype, reset_projection, zero_
+from deformkit.layers.conv import Device
+from deformkit.layers.projections import check_projected, initialise
 
 
 def _level_extents(spatial_shapes: SpatialShapes, offsets: Tensor) -> Tensor:
-    """Each level's (width, height), on the offsets' device."""
+    """Each level's (width, height), in the offsets' dtype and on their device.
+
+    Sizes from the host reach a GPU as factors. A copy would make it wait, and `torch.tensor` would
+    also fix symbolic sizes.
+    """
     shapes, sizes = level_arguments(spatial_shapes)
+    one = torch.ones(1, dtype=offsets.dtype, device=offsets.device)
     if shapes is None:
-        # `torch.tensor` would fix symbolic sizes, and make a GPU wait for the copy.
-        one = offsets.new_ones(1)
-        shapes = torch.cat([one * size for size in sizes]).view(-1, 2)
-    return shapes.to(offsets.device).flip(1)
+        shapes = torch.cat([one * size for size in sizes])
+    elif shapes.is_cpu and not offsets.is_cpu:
+        shapes = torch.cat([one * size for size in shapes.flatten().unbind()])
+    return shapes.to(offsets.device, offsets.dtype).reshape(1, 1, -1, 2).flip(3)
+
+
+def _for_each_offset(pairs: Tensor, levels: int, points: int) -> Tensor:
+    """Turns (batch, queries, levels or 1, 2) into (batch, queries, 1, levels * points * 2).
+
+    PyTorch's CPU kernels work in vectors along the last axis, which is very slow if that has 2.
+    """
+    return torch.cat([pairs.expand(-1, -1, levels, -1)] * points, 3).flatten(2).unsqueeze(2)
 
 
 class AttentionBase(nn.Module):
@@ -39,24 +54,22 @@ class AttentionBase(nn.Module):
         """Heads, levels and points, for which each subclass has its own attributes."""
         raise NotImplementedError
 
-    def _add_projections(self, channels: int, value_channels: int) -> None:
-        self.sampling_offsets = nn.Linear(channels, 2 * math.prod(self._samples()))
-        self.attention_weights = nn.Linear(channels, math.prod(self._samples()))
-        self.value_proj = nn.Linear(channels, value_channels)
-        self.output_proj = nn.Linear(value_channels, channels)
+    def _add_projections(self, channels: int, value_channels: int, **factory: Any) -> None:
+        self.sampling_offsets = nn.Linear(channels, 2 * math.prod(self._samples()), **factory)
+        self.attention_weights = nn.Linear(channels, math.prod(self._samples()), **factory)
+        self.value_proj = nn.Linear(channels, value_channels, **factory)
+        self.output_proj = nn.Linear(value_channels, channels, **factory)
 
-    def _draw_parameters(self) -> None:
+    def reset_parameters(self) -> None:
+        """Each head looks its own way, with equal weights on points 1, 2, ... pixels out."""
         heads, levels, points = self._samples()
-        zero_(self.sampling_offsets)
-        zero_(self.attention_weights)
-        angles = torch.arange(heads, dtype=torch.float32) * (math.tau / heads)
+        angles = torch.arange(heads, dtype=torch.float32, device="cpu") * (math.tau / heads)
         rays = torch.stack([angles.cos(), angles.sin()], 1)
         rays /= rays.abs().amax(1, keepdim=True)
-        offsets = rays[:, None, None] * torch.arange(1, points + 1)[:, None]
-        with torch.no_grad():
-            self.sampling_offsets.bias.copy_(offsets.expand(-1, levels, -1, -1).flatten())
-        reset_projection(self.value_proj)
-        reset_projection(self.output_proj)
+        offsets = rays[:, None, None] * torch.arange(1, points + 1, device="cpu")[:, None]
+        initialise(self.sampling_offsets, bias=offsets.expand(-1, levels, -1, -1).flatten())
+        initialise(self.attention_weights)
+        initialise(self.value_proj, self.output_proj, is_drawn=True)
 
     def _values(self, value: Tensor, padding_mask: Tensor | None) -> Tensor:
         heads, maps = self._samples()[0], self.value_proj(value)
@@ -68,22 +81,50 @@ class AttentionBase(nn.Module):
         self, query: Tensor, references: Tensor, spatial_shapes: SpatialShapes
     ) -> Tensor:
         heads, levels, points = self._samples()
+        batch, queries = query.shape[0], query.shape[1]
         # In 16 bits, the locations on a wide map would lie whole pixels apart.
         offsets = widened(self.sampling_offsets(query))
-        offsets = offsets.reshape(query.shape[0], query.shape[1], heads, levels, points, 2)
-        references = references.to(offsets.dtype)[:, :, None, :, None]
-        coordinates = references.shape[5]
+        offsets = offsets.reshape(batch, queries, heads, levels * points * 2)
+        references = references.to(offsets.dtype)
+        coordinates = references.shape[3]
         if not is_scripting():
             (coordinates,) = plain_sizes([coordinates])
         if coordinates == 4:
-            return references[..., :2] + offsets / (2 * points) * references[..., 2:]
-        return references + offsets / _level_extents(spatial_shapes, offsets)[:, None]
+            offsets = offsets * _for_each_offset(references[..., 2:] / (2 * points), levels, points)
+            references = references[..., :2]
+        else:
+            extents = _level_extents(spatial_shapes, offsets)
+            offsets = offsets / _for_each_offset(extents, levels, points)
+        locations = offsets + _for_each_offset(references, levels, points)
+        return locations.reshape(batch, queries, heads, levels, points, 2)
 
     def _weights(self, query: Tensor) -> Tensor:
         heads, levels, points = self._samples()
         batch, queries = query.shape[0], query.shape[1]
         scores = self.attention_weights(query).reshape(batch, queries, heads, levels * points)
         return scores.softmax(3).reshape(batch, queries, heads, levels, points)
+
+    def _check_places(
+        self, query: Tensor, references: Tensor, spatial_shapes: SpatialShapes
+    ) -> None:
+        layer, (batch, queries), levels = type(self).__name__, query.shape[:2], self._samples()[1]
+        check_tensor(layer, "reference_points", references, "query", query)
+        allowed = ((batch, 1), (queries, 1), (levels, 1), (2, 4))
+        if not _fits(references, allowed):
+            fail(
+                layer,
+                f"reference_points must be ({batch}, {queries}, {levels}, 2) for points, or "
+                f"end in 4 for boxes, but is {shape_text(references.shape)}. To use one reference "
+                "on every level, add that axis with unsqueeze(2).",
+            )
+        shapes, sizes = level_arguments(spatial_shapes)
+        found = (len(sizes) // 2, 2) if shapes is None else tuple(shapes.shape)
+        if found != (levels, 2):
+            fail(
+                layer,
+                f"spatial_shapes must hold a height and a width for each of {levels} levels, "
+                f"but has shape {shape_text(found)}. Check the layer's number of levels.",
+            )
 
 
 class MultiScaleDeformAttn(AttentionBase):
@@ -98,6 +139,8 @@ class MultiScaleDeformAttn(AttentionBase):
         heads: how many equal parts of the channels have their own locations and weights.
         levels: the number of feature maps.
         points: the samples of one head on one map.
+        device: of the parameters, as for `nn.Linear`.
+        dtype: of the parameters.
 
     Raises:
         ArgumentError: if a count is below 1, or `heads` does not divide `channels`.
@@ -109,19 +152,23 @@ class MultiScaleDeformAttn(AttentionBase):
         torch.Size([1, 5, 32])
     """
 
-    def __init__(self, channels: int, heads: int = 8, levels: int = 4, points: int = 4) -> None:
+    def __init__(
+        self,
+        channels: int,
+        heads: int = 8,
+        levels: int = 4,
+        points: int = 4,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         layer = type(self).__name__
         check_divides(layer, "heads", heads, "channels", channels)
         check_count(layer, "levels", levels)
         check_count(layer, "points", points)
         self.channels, self.heads, self.levels, self.points = channels, heads, levels, points
-        self._add_projections(channels, channels)
+        self._add_projections(channels, channels, device=device, dtype=dtype)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Each head looks its own way, with equal weights on points 1, 2, ... pixels out."""
-        self._draw_parameters()
 
     def _samples(self) -> tuple[int, int, int]:
         return self.heads, self.levels, self.points
@@ -141,7 +188,7 @@ class MultiScaleDeformAttn(AttentionBase):
             value: (batch, pixels, channels): the levels one after another, each row-major.
             reference_points: (batch, queries, levels, 2) points as (x, y), or (batch, queries,
                 levels, 4) boxes as (x, y, width, height) about their centres. Each map spans 0 to
-                1. The batch and the levels may be 1, to share the references. From a point, offsets
+                1. The first three axes may be 1, to share the references. From a point, offsets
                 count the level's pixels. From a box, an offset of `points` reaches its edge.
             spatial_shapes: each level's (height, width), as a list or a (levels, 2) integer tensor.
             padding_mask: (batch, pixels) booleans. Pixels where it is True are read as zero.
@@ -155,9 +202,13 @@ class MultiScaleDeformAttn(AttentionBase):
         if not is_scripting():  # noqa: SIM102
             if sizes_are_comparable():
                 self._check(query, value, reference_points, spatial_shapes, padding_mask)
-        locations = self._locations(query, reference_points, spatial_shapes)
-        values = self._values(value, padding_mask)
-        attended = multi_scale_deform_attn(values, spatial_shapes, locations, self._weights(query))
+        # The operator's arguments get no names, so that they are freed before the last projection.
+        attended = multi_scale_deform_attn(
+            sampling_locations=self._locations(query, reference_points, spatial_shapes),
+            attention_weights=self._weights(query),
+            value=self._values(value, padding_mask),
+            spatial_shapes=spatial_shapes,
+        )
         output: Tensor = self.output_proj(attended)
         return output
 
@@ -171,35 +222,19 @@ class MultiScaleDeformAttn(AttentionBase):
     ) -> None:
         """PyTorch's own errors would speak of tensors unknown to the caller."""
         layer = type(self).__name__
-        for name, tensor in (("query", query), ("value", value), ("reference_points", references)):
+        for name, tensor in (("query", query), ("value", value)):
             check_tensor(layer, name, tensor, "query", query)
         check_channels_last(layer, "query", query, ("batch", "queries"), self.channels)
         check_channels_last(layer, "value", value, ("batch", "pixels"), self.channels)
-        check_projected_dtype(layer, "query", query, self.sampling_offsets)
-        check_projected_dtype(layer, "value", value, self.value_proj)
-        batch, queries = query.shape[:2]
-        if surely(value.shape[0] != batch):
+        check_projected(layer, "query", query, self.sampling_offsets)
+        check_projected(layer, "value", value, self.value_proj)
+        if surely(value.shape[0] != query.shape[0]):
             fail(
                 layer,
-                f"value has batch size {value.shape[0]} but query has {batch}, and they must "
-                "match. The batch comes first.",
+                f"value has batch size {value.shape[0]} but query has {query.shape[0]}, and they "
+                "must match. The batch comes first.",
             )
-        allowed = ((batch, 1), (queries,), (self.levels, 1), (2, 4))
-        if not _fits(references, allowed):
-            fail(
-                layer,
-                f"reference_points must be ({batch}, {queries}, {self.levels}, 2) for points, or "
-                f"end in 4 for boxes, but is {shape_text(references.shape)}. To use one reference "
-                "on every level, add that axis with unsqueeze(2).",
-            )
-        shapes, sizes = level_arguments(spatial_shapes)
-        found = (len(sizes) // 2, 2) if shapes is None else tuple(shapes.shape)
-        if found != (self.levels, 2):
-            fail(
-                layer,
-                f"spatial_shapes must hold a height and a width for each of {self.levels} levels, "
-                f"but has shape {shape_text(found)}. Check the layer's argument levels.",
-            )
+        self._check_places(query, references, spatial_shapes)
         if padding_mask is not None:
             _check_padding_mask(layer, padding_mask, value)
 

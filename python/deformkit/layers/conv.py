@@ -19,6 +19,18 @@ torch.fx.wrap("deform_conv2d")
 torch.fx.wrap("deform_conv3d")
 
 
+def checked_window(
+    op: str, rank: int, kernel_size: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
+) -> tuple[list[int], list[int], list[int], list[int]]:
+    """The four options for each axis. The padding has all begins, then all ends."""
+    kernel = at_least(op, "kernel_size", kernel_size, rank, 1)
+    strides = at_least(op, "stride", stride, rank, 1)
+    dilations = at_least(op, "dilation", dilation, rank, 1)
+    if isinstance(padding, str):
+        return kernel, strides, named_padding(op, padding, kernel, strides, dilations), dilations
+    return kernel, strides, at_least(op, "padding", padding, rank, 0) * 2, dilations
+
+
 class DeformConvBase(nn.Module):
     """The parameters and geometry of a convolution with any number of spatial axes."""
 
@@ -42,16 +54,11 @@ class DeformConvBase(nn.Module):
         check_divides(layer, "groups", groups, "in_channels", in_channels)
         check_divides(layer, "groups", groups, "out_channels", out_channels)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size = tuple(at_least(layer, "kernel_size", kernel_size, rank, 1))
-        self.stride: Any = tuple(at_least(layer, "stride", stride, rank, 1))
-        self.dilation: Any = tuple(at_least(layer, "dilation", dilation, rank, 1))
-        if isinstance(padding, str):
-            named_padding(
-                layer, padding, list(self.kernel_size), list(self.stride), list(self.dilation)
-            )
-            self.padding: Any = padding
-        else:
-            self.padding = tuple(at_least(layer, "padding", padding, rank, 0))
+        window = checked_window(layer, rank, kernel_size, stride, padding, dilation)
+        self.kernel_size = tuple(window[0])
+        self.stride: Any = tuple(window[1])
+        self.padding: Any = padding if isinstance(padding, str) else tuple(window[2][:rank])
+        self.dilation: Any = tuple(window[3])
 
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -79,13 +86,9 @@ class DeformConvBase(nn.Module):
 
 
 class DeformConv1d(DeformConvBase):
-    """A layer around `deform_conv1d`, with the arguments of `DeformConv2d`.
+    """A layer around `deform_conv1d`, with the arguments and errors of `DeformConv2d`.
 
     It maps (batch, in_channels, length) to (batch, out_channels, out_length).
-
-    Raises:
-        ArgumentError: if a size is out of range, or a number of groups does not divide the
-            channels.
 
     Examples:
         >>> DeformConv1d(4, 6, 3)(torch.randn(1, 4, 10), offset=torch.zeros(1, 3, 8)).shape
@@ -136,13 +139,9 @@ class DeformConv2d(DeformConvBase):
 
 
 class DeformConv3d(DeformConvBase):
-    """A layer around `deform_conv3d`, with the arguments of `DeformConv2d`.
+    """A layer around `deform_conv3d`, with the arguments and errors of `DeformConv2d`.
 
     It maps (batch, in_channels, depth, height, width) to the shape that `nn.Conv3d` gives.
-
-    Raises:
-        ArgumentError: if a size is out of range, or a number of groups does not divide the
-            channels.
 
     Examples:
         >>> input, offset = torch.randn(1, 4, 3, 5, 5), torch.zeros(1, 3 * 8, 2, 4, 4)

@@ -13,6 +13,7 @@ from deformkit._runtime.internals import assume_constant_result, is_scripting, i
 from deformkit._runtime.onnx import is_exporting_onnx, require_opset
 from deformkit.layers.conv import DeformConvBase, Device
 from deformkit.layers.predictor import Predictor
+from deformkit.layers.projections import check_projected
 
 _Layer = TypeVar("_Layer", bound="_PackedDeformConv")
 
@@ -98,18 +99,8 @@ class _PackedDeformConv(DeformConvBase):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            groups,
-            bias,
-            device,
-            dtype,
-        )
+        options = (stride, padding, dilation, groups, bias, device, dtype)
+        super().__init__(in_channels, out_channels, kernel_size, *options)
         layer = type(self).__name__
         check_divides(layer, "offset_groups", offset_groups, "in_channels", in_channels)
         self.offset_groups, self.modulated = offset_groups, modulated
@@ -126,6 +117,16 @@ class _PackedDeformConv(DeformConvBase):
         super().reset_parameters()
         if hasattr(self, "predictor"):
             self.predictor.reset_parameters()
+
+    def _predict(
+        self, input: Tensor, guide: Tensor | None, rank: int
+    ) -> tuple[Tensor, Tensor | None]:
+        if not is_scripting():
+            layer = type(self).__name__
+            check_projected(layer, "input", input, self.predictor if guide is None else None)
+            if guide is not None:
+                check_projected(layer, "guide", guide, self.predictor)
+        return self.predictor(_checked_guide(input, guide, rank, self.guide_channels))
 
     @classmethod
     def from_conv(
@@ -160,19 +161,12 @@ class _PackedDeformConv(DeformConvBase):
                 f"padding_mode must be 'zeros' but is {conv.padding_mode!r}. Pad the input with "
                 "F.pad, and use a convolution without padding.",
             )
-        names = (
-            "in_channels",
-            "out_channels",
-            "kernel_size",
-            "stride",
-            "padding",
-            "dilation",
-            "groups",
-        )
+        sizes = (conv.in_channels, conv.out_channels, conv.kernel_size)
+        options: tuple[Any, ...] = (*sizes, conv.stride, conv.padding, conv.dilation, conv.groups)
         # On the meta device, initialisation draws no random numbers.
         layer = cls(
-            **{name: getattr(conv, name) for name in names},
-            bias=conv.bias is not None,
+            *options,
+            conv.bias is not None,
             offset_groups=offset_groups,
             modulated=modulated,
             guide_channels=guide_channels,
@@ -207,7 +201,7 @@ class PackedDeformConv1d(_PackedDeformConv):
     _rank = 1
 
     def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
-        offset, mask = self.predictor(_checked_guide(input, guide, 1, self.guide_channels))
+        offset, mask = self._predict(input, guide, 1)
         options = (self.stride, self.padding, self.dilation, mask)
         return deform_conv1d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
 
@@ -248,9 +242,9 @@ class PackedDeformConv2d(_PackedDeformConv):
             (batch, out_channels, out_height, out_width).
 
         Raises:
-            ArgumentError: if a shape does not fit the layer or the other tensor.
+            ArgumentError: if a shape or dtype does not fit the layer or the other tensor.
         """
-        offset, mask = self.predictor(_checked_guide(input, guide, 2, self.guide_channels))
+        offset, mask = self._predict(input, guide, 2)
         options = (self.stride, self.padding, self.dilation, mask)
         return deform_conv2d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
 
@@ -268,6 +262,6 @@ class PackedDeformConv3d(_PackedDeformConv):
     _rank = 3
 
     def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
-        offset, mask = self.predictor(_checked_guide(input, guide, 3, self.guide_channels))
+        offset, mask = self._predict(input, guide, 3)
         options = (self.stride, self.padding, self.dilation, mask)
         return deform_conv3d(input, offset, self.weight, self.bias, *options, edge_gradient=True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deformkit._runtime.internals import is_scripting
+from deformkit._runtime.portable import in_dtype, widened
 from deformkit.layers.conv import DeformConvBase
 
 
@@ -20,11 +21,16 @@ def mask_sigmoid(logits: Tensor) -> Tensor:
 
 
 def _bounded(offset: Tensor, bound: float) -> Tensor:
-    """Its slope at 0 is 1. FX quantisation would clip what goes into any tanh but ATen's."""
-    if not is_scripting():  # noqa: SIM102
-        if isinstance(offset, torch.fx.Proxy):
-            return bound * torch.ops.aten.tanh(offset / bound)  # type: ignore[no-any-return]
-    return bound * (offset / bound).tanh()
+    """Its slope at 0 is 1. The gradient is multiplied by the bound on its way back.
+
+    That would overflow in float16, and in float32 with a bound far beyond the size of any image.
+    """
+    bound = min(bound, 2.0**64)
+    return in_dtype(bound * (widened(offset) / bound).tanh(), offset.dtype)
+
+
+# As one node, it also stays in floating point: FX quantisation would clip what goes into a tanh.
+torch.fx.wrap("_bounded")
 
 
 class Predictor(nn.Module):
@@ -40,11 +46,8 @@ class Predictor(nn.Module):
     ) -> None:
         super().__init__()
         self.rank, self.modulated, self.max_offset = layer._rank, modulated, max_offset
-        self.stride, self.padding, self.dilation = (
-            list(layer.stride),
-            layer.padding,
-            list(layer.dilation),
-        )
+        self.stride, self.dilation = list(layer.stride), list(layer.dilation)
+        self.padding = layer.padding
         samples = offset_groups * math.prod(layer.kernel_size)
         self.offset_channels = self.rank * samples
         outputs = self.offset_channels + (samples if modulated else 0)

@@ -149,6 +149,19 @@ def test_a_bounded_layer_starts_as_its_convolution_and_survives_a_runaway_predic
         assert (layer.predictor(input)[0] == -2).all()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float16, 512), (torch.float16, 1e6), (torch.float32, 3e38)]
+)
+def test_a_wide_bound_does_not_overflow_the_gradient(dtype, bound):
+    predictor = PackedDeformConv2d(1, 1, 1, max_offset=bound, dtype=dtype).predictor
+    nn.init.constant_(predictor.bias, 3)
+    offset, _ = predictor(torch.ones(1, 1, 1, 1, dtype=dtype))
+    offset.backward(torch.full_like(offset, 1000))
+    squashed = torch.tanh(torch.full((2,), 3 / bound, dtype=torch.float64))
+    assert_near(offset.flatten(), bound * squashed)
+    assert_near(predictor.bias.grad[:2], 1000 * (1 - squashed**2))
+
+
 def test_a_bounded_layer_compiles_exports_scripts_and_traces_by_fx():
     layer, input = packed_layer(2, max_offset=0.5), layer_input(2)
     for program in (
@@ -186,6 +199,12 @@ def guided(*shapes):
         (
             lambda: PackedDeformConv2d.from_conv(nn.Conv2d(4, 6, 3, padding_mode="reflect")),
             "padding_mode must be 'zeros' but is 'reflect'",
+        ),
+        (lambda: PackedDeformConv2d(4, 6, 3)(None, layer_input(2)), "input must be a tensor"),
+        (lambda: PackedDeformConv2d(4, 6, 3)(layer_input(2), [0]), "guide must be a tensor"),
+        (
+            lambda: PackedDeformConv2d(4, 6, 3)(layer_input(2), layer_input(2).half()),
+            "guide is float16 but must be float32",
         ),
         (lambda: guided((4, 5, 5)), "input must have 4 dimensions but has 3"),
         (lambda: guided((1, 4, 5, 5)), "input has 4 channels .* predicted from 2"),

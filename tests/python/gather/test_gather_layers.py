@@ -12,7 +12,7 @@ from callers import attention
 from compat_support import assert_same, our_operators, randomise, results
 from deformkit import ArgumentError, DeformAggregate2d, MultiScaleDeformAttn
 from deformkit.compat.dcnv4 import DCNv4, FlashDeformAttn
-from support import assert_near, jit
+from support import OperatorLog, assert_near, jit
 
 SHAPES = [(3, 4), (2, 1)]
 KINDS = ["aggregation", "points", "boxes", "tensor"]
@@ -105,7 +105,9 @@ def test_aggregation_with_stride_1_is_dcnv4():
     torch.testing.assert_close(ours(input).flatten(1, 2), theirs(input.flatten(1, 2)))
 
 
-@pytest.mark.parametrize("references", [(2, 5, 2, 2), (2, 5, 2, 4), (1, 5, 1, 2), (2, 5, 1, 4)])
+@pytest.mark.parametrize(
+    "references", [(2, 5, 2, 2), (2, 5, 2, 4), (1, 5, 1, 2), (2, 5, 1, 4), (2, 1, 2, 4)]
+)
 @pytest.mark.parametrize("shapes", [SHAPES, torch.tensor(SHAPES)], ids=["list", "tensor"])
 def test_attention_and_its_gradients(references, shapes):
     layer = randomise(MultiScaleDeformAttn(6, 2, 2, 3), 0.5).double()
@@ -204,6 +206,28 @@ def test_export_saved_and_loaded(case):
     torch.export.save(program, file)
     file.seek(0)
     case.check(torch.export.load(file).module())
+
+
+@pytest.mark.parametrize(
+    ("options", "borders"),
+    [((3, 2, 1), (1, 1, 1, 1)), ((2, 2), (0, 0, 0, 0)), ((3, (1, 3), (2, 0)), (2, 0, 2, 0))],
+)
+def test_a_strided_aggregation_exports_with_named_sizes(options, borders):
+    layer, input = randomise(DeformAggregate2d(8, *options)), torch.randn(1, 7, 9, 8)
+    axes = {1: torch.export.Dim("height", min=6), 2: torch.export.Dim("width", min=6)}
+    program = torch.export.export(layer, (torch.randn(1, 12, 14, 8),), dynamic_shapes=[axes])
+    found = program.module()(input)
+    assert_near(found, aggregation_by_definition(layer.double(), input.double(), borders))
+
+
+@pytest.mark.parametrize("shapes", [SHAPES, torch.tensor(SHAPES)], ids=["list", "tensor"])
+def test_attention_copies_no_sizes_to_the_device(shapes):
+    """The meta device stands for a GPU, which would wait for such a copy."""
+    layer = MultiScaleDeformAttn(6, 2, 2, 3, device="meta")
+    tensors = [torch.empty(s, device="meta") for s in ((2, 5, 6), (2, 14, 6), (2, 5, 2, 2))]
+    with OperatorLog() as log:
+        assert layer(*tensors, shapes).shape == (2, 5, 6)
+    assert not {"aten::_to_copy", "aten::copy_", "aten::lift_fresh"} & set(log.names)
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from saved_files import LAYERS, public_members
+from saved_files import public_members
 
 import deformkit
 from deformkit import _saved_names
+from layer_cases import LAYERS
 from support import jit, run_python
 
 FOLDERS = sorted(Path(__file__).parent.glob("format_*"))
@@ -127,7 +128,7 @@ def test_new_files_name_public_modules():
         "deformkit.compat",
         *(f"deformkit.compat.{name}" for name in ("basicsr", "dcn_v2", "dcnv3", "dcnv4", "mmcv")),
         *(f"deformkit.layers.{name}" for name in ("aggregation", "attention", "conv")),
-        *(f"deformkit.layers.{name}" for name in ("packed_conv", "predictor")),
+        *(f"deformkit.layers.{name}" for name in ("packed_conv", "predictor", "projections")),
     }
 
 

@@ -182,3 +182,20 @@ def test_the_report_measures_attention_from_each_querys_mean_location(as_given):
     locations[0, 0, 0, 0, 0, 0] = math.inf
     (entry,) = offset_report(layer, value, shapes, locations, torch.ones(1, 3, 1, 2, 2))
     assert (entry.max_length, entry.non_finite) == (3, 1)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_model_compiled_as_one_graph_is_reported_and_stays_compiled(in_place):
+    torch.compiler.reset()
+    model, input = nn.Sequential(deformkit.PackedDeformConv2d(2, 2, 1)), torch.ones(1, 2, 3, 3)
+    nn.init.constant_(model[0].predictor.bias, 0.5)
+    if in_place:
+        model.compile(fullgraph=True, backend="eager")
+    else:
+        model = torch.compile(model, fullgraph=True, backend="eager")
+    expected = model(input)
+    (entry,) = deformkit.offset_report(model, input)
+    assert entry.name == ("0" if in_place else "_orig_mod.0")
+    assert entry.max_length == pytest.approx(0.5**0.5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(model(input), expected)
