@@ -182,9 +182,14 @@ void check_map(const ConvShape& shape, const char* name, const Sizes& sizes) {
   ConvShape found = shape;
   for (int axis = 0; axis < shape.rank; ++axis) found.axes[axis].output = sizes[axis + 2];
   if (same_on_all_axes(shape, &ConvAxis::output, found, &ConvAxis::output)) return;
+  const bool oversized = shape.rank == 2 && capped_product(sizes[2], sizes[3]) >
+                                                shape.axes[0].output * shape.axes[1].output;
   fail(op, name, " is ", extent_text(found, &ConvAxis::output), " but the output is ",
        extent_text(shape, &ConvAxis::output), " (", geometry_text(shape), ").\n",
-       size_cause(shape, found, name));
+       size_cause(shape, found, name),
+       oversized ? concat("\nWeights trained with a kernel that read an oversized ", name,
+                          " as flat memory need deformkit.compat.legacy_offset_view instead.")
+                 : "");
 }
 
 void check_mask(const ConvShape& shape, const Sizes& sizes) {
@@ -240,7 +245,6 @@ ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options) {
   }
   const char* op = conv_name(rank);
   check_ranks(inputs, rank);
-  check_dtypes(op, inputs);
   check_not_empty(op, "input", inputs.input.sizes, 1);
   check_not_empty(op, "weight", inputs.weight.sizes, 0);
 
@@ -267,6 +271,7 @@ ConvShape check_conv(const ConvInputs& inputs, const ConvOptions& options) {
   shape.offset_groups = count_offset_groups(shape, inputs.offset.sizes[1]);
   check_map(shape, "offset", inputs.offset.sizes);
   if (inputs.mask) check_mask(shape, inputs.mask->sizes);
+  check_dtypes(op, inputs);  // Last, as in torchvision: no conversion would mend a wrong shape.
   return shape;
 }
 

@@ -12,12 +12,12 @@ namespace {
 constexpr const char* kAggregate = kAggregateNames.op;
 constexpr const char* kAttention = kAttentionNames.op;
 
-void check_common(const GatherNames& names, const ConstView& value, const ConstView& coordinates,
+// After the shapes, as no conversion would mend a wrong shape.
+void check_dtypes(const GatherNames& names, const ConstView& value, const ConstView& coordinates,
                   const ConstView& weights) {
   const auto [value_name, coordinates_name, weights_name] = names.tensors;
   check_coordinate_dtype(names.op, coordinates_name, coordinates.dtype, value_name, value.dtype);
   check_coordinate_dtype(names.op, weights_name, weights.dtype, value_name, value.dtype);
-  check_not_empty(names.op, value_name, value.sizes, 1);
 }
 
 void check_batch(const GatherNames& names, const char* name, int64_t found, int64_t batch) {
@@ -116,7 +116,7 @@ GatherShape check_gather(const AggregateInputs& inputs, const AggregateOptions& 
   check_tensor(kAggregate, "input", inputs.input, 4, "(batch, height, width, channels)");
   check_map_rank("offset", inputs.offset);
   check_map_rank("mask", inputs.mask);
-  check_common(kAggregateNames, inputs.input, inputs.offset, inputs.mask);
+  check_not_empty(kAggregate, "input", inputs.input.sizes, 1);
   const Sizes& input = inputs.input.sizes;
   if (options.groups < 1 || input[3] % options.groups != 0) {
     fail(kAggregate, "groups is ", options.groups,
@@ -147,6 +147,7 @@ GatherShape check_gather(const AggregateInputs& inputs, const AggregateOptions& 
                           .dtype = inputs.input.dtype};
   check_tap_map(shape, window, "offset", inputs.offset.sizes, 2);
   check_tap_map(shape, window, "mask", inputs.mask.sizes, 1);
+  check_dtypes(kAggregateNames, inputs.input, inputs.offset, inputs.mask);
   return with_checked_output(shape);
 }
 
@@ -158,7 +159,7 @@ GatherShape check_gather(const AttentionInputs& inputs, const AttentionOptions& 
   check_tensor(kAttention, "sampling_locations", inputs.sampling_locations, 6, location_layout);
   check_tensor(kAttention, "attention_weights", inputs.attention_weights, 5,
                "(batch, queries, heads, levels, points)");
-  check_common(kAttentionNames, inputs.value, inputs.sampling_locations, inputs.attention_weights);
+  check_not_empty(kAttention, "value", inputs.value.sizes, 1);
   const Sizes& value = inputs.value.sizes;
   const Sizes& locations = inputs.sampling_locations.sizes;
   const Sizes& weights = inputs.attention_weights.sizes;
@@ -178,6 +179,7 @@ GatherShape check_gather(const AttentionInputs& inputs, const AttentionOptions& 
   } else if (!options.spatial_shapes.empty()) {
     fail(kAttention, "spatial_shapes and device_spatial_shapes are both set. Give only one.");
   }
+  check_dtypes(kAttentionNames, inputs.value, inputs.sampling_locations, inputs.attention_weights);
   return with_checked_output({.is_attention = true,
                               .batch = value[0],
                               .groups = value[2],

@@ -16,6 +16,12 @@ Inputs read_views(const GatherNames& names, const Tensors& tensors) {
   return {view(0), view(1), view(2)};
 }
 
+GatherArguments checked(const Tensors& tensors, GatherCall call, OptionalTensor shapes = {}) {
+  for (const int role : {1, 2})
+    checked_dtype(call.op(), call.names().tensors[role], *tensors[role]);
+  return {*tensors[0], std::move(call), std::move(shapes)};
+}
+
 // As contiguous int64, on the device where they are.
 Tensor checked_shapes(const Tensor& shapes, const Tensor& value) {
   const char* op = kAttentionNames.op;
@@ -75,7 +81,7 @@ GatherArguments read_aggregate(const Tensor& input, const Tensor& offset, const 
   options.padding_begin = {padding[0], padding[1]};
   options.padding_end = {padding[2], padding[3]};
   const Tensors tensors{&input, &offset, &mask};
-  return {input, {read_views<AggregateInputs>(kAggregateNames, tensors), options}};
+  return checked(tensors, {read_views<AggregateInputs>(kAggregateNames, tensors), options});
 }
 
 GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locations,
@@ -85,7 +91,7 @@ GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locat
   const Tensors tensors{&value, &sampling_locations, &attention_weights};
   const auto inputs = read_views<AttentionInputs>(kAttentionNames, tensors);
   AttentionOptions options{level_sizes, edge_gradient};
-  if (!spatial_shapes || !spatial_shapes->defined()) return {value, {inputs, options}};
+  if (!spatial_shapes || !spatial_shapes->defined()) return checked(tensors, {inputs, options});
 
   const char* op = kAttentionNames.op;
   check_length(op, "level_sizes", level_sizes.size(), 0, "spatial_shapes is given");
@@ -93,12 +99,12 @@ GatherArguments read_attention(const Tensor& value, const Tensor& sampling_locat
   const auto* sizes = static_cast<const int64_t*>(shapes.const_data_ptr());
   if (shapes.is_cpu() || shapes.numel() == 0) {
     options.spatial_shapes.assign(sizes, sizes + shapes.numel());
-    return {value, {inputs, options}};
+    return checked(tensors, {inputs, options});
   }
   options.device_spatial_shapes = sizes;
   GatherCall call(inputs, options);
   check_level_count(shapes.numel(), call.shape().levels);
-  return {value, std::move(call), std::move(shapes)};
+  return checked(tensors, std::move(call), std::move(shapes));
 }
 
 }  // namespace deformkit::binding

@@ -41,6 +41,7 @@ struct Kernels<Read, Scope, Switches...> {
     auto tensors = arguments.differentiables();
     const ConstView grad_view =
         checked_view(call.op(), "grad_output", grad_output, tensors[0].name, arguments.first);
+    checked_dtype(call.op(), "grad_output", grad_output);
     // The core checks this too, but only after the gradients have been allocated.
     check_matches(call.op(), "grad_output", grad_view, "the output", output_sizes(call.shape()),
                   call.shape().dtype);

@@ -40,12 +40,21 @@ int32_t dtype_code(DType dtype) {
 
 std::string dtype_name(const Tensor& tensor) {
   const std::pair<int32_t, const char*> names[] = {
-      {aoti_torch_dtype_float16(), "float16"},     {aoti_torch_dtype_bfloat16(), "bfloat16"},
-      {aoti_torch_dtype_float32(), "float32"},     {aoti_torch_dtype_float64(), "float64"},
-      {aoti_torch_dtype_uint8(), "uint8"},         {aoti_torch_dtype_int8(), "int8"},
-      {aoti_torch_dtype_int16(), "int16"},         {aoti_torch_dtype_int32(), "int32"},
-      {aoti_torch_dtype_int64(), "int64"},         {aoti_torch_dtype_bool(), "bool"},
-      {aoti_torch_dtype_complex64(), "complex64"}, {aoti_torch_dtype_complex128(), "complex128"}};
+      {aoti_torch_dtype_float16(), "float16"},
+      {aoti_torch_dtype_bfloat16(), "bfloat16"},
+      {aoti_torch_dtype_float32(), "float32"},
+      {aoti_torch_dtype_float64(), "float64"},
+      {aoti_torch_dtype_uint8(), "uint8"},
+      {aoti_torch_dtype_int8(), "int8"},
+      {aoti_torch_dtype_int16(), "int16"},
+      {aoti_torch_dtype_int32(), "int32"},
+      {aoti_torch_dtype_int64(), "int64"},
+      {aoti_torch_dtype_bool(), "bool"},
+      {aoti_torch_dtype_complex64(), "complex64"},
+      {aoti_torch_dtype_complex128(), "complex128"},
+      {aoti_torch_dtype_uint16(), "uint16"},
+      {aoti_torch_dtype_float8_e4m3fn(), "float8_e4m3fn"},
+      {aoti_torch_dtype_float8_e5m2(), "float8_e5m2"}};
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   for (const auto& [known, name] : names) {
@@ -77,6 +86,12 @@ void check_storage(const char* op, const char* name, const Tensor& tensor) {
        " bytes. Its memory was probably freed, as FSDP does to parameters between their uses.");
 }
 
+DType checked_dtype(const char* op, const char* name, const Tensor& tensor) {
+  if (const std::optional<DType> dtype = dtype_of(tensor)) return *dtype;
+  fail(op, name, " must be float32, float64, float16 or bfloat16 but is ", dtype_name(tensor),
+       ". Convert it with .float().");
+}
+
 ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
                        const char* first_name, const Tensor& first) {
   if (!tensor.defined()) fail(op, name, " must be a tensor but is None.");
@@ -86,13 +101,10 @@ ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
          device_name(first), ", and they must be on one device. Move it with .to(", first_name,
          ".device).");
   }
-  const std::optional<DType> dtype = dtype_of(tensor);
-  if (!dtype) {
-    fail(op, name, " must be float32, float64, float16 or bfloat16 but is ", dtype_name(tensor),
-         ". Convert it with .float().");
-  }
   check_storage(op, name, tensor);
-  return view_of(tensor, tensor.const_data_ptr(), *dtype);
+  const std::optional<DType> dtype = dtype_of(tensor);
+  return view_of(tensor, tensor.const_data_ptr(),
+                 dtype ? *dtype : checked_dtype(op, first_name, first));
 }
 
 bool is_channels_last(const ConstView& view) {

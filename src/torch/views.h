@@ -27,8 +27,12 @@ Sizes sizes_of(const Tensor& tensor);
 // A tensor keeps its sizes when its storage is resized, which is how FSDP frees parameters.
 void check_storage(const char* op, const char* name, const Tensor& tensor);
 
-// Throws Error unless the tensor is dense, of a supported dtype and on the device of `first`, the
-// operator's first argument, which errors call `first_name`.
+// Throws Error unless the kernels know the tensor's dtype.
+DType checked_dtype(const char* op, const char* name, const Tensor& tensor);
+
+// Throws Error unless the tensor is dense and on the device of `first`, the operator's first
+// argument, which errors call `first_name`. A wrong shape is named before a wrong dtype, so the
+// view of an unknown dtype has that of `first`: call `checked_dtype` before anything reads it.
 ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
                        const char* first_name, const Tensor& first);
 

@@ -20,7 +20,8 @@ _AXIS_NAMES = {1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "wi
 def _check_tensors(op: str, rank: int, tensors: dict[str, Tensor]) -> None:
     input = tensors["input"]
     for name, tensor in tensors.items():
-        checks.check_tensor(op, name, tensor, "input", input)
+        checks.check_dense(op, name, tensor, "input", input)
+    checks.check_floating(op, "input", input)
     axes = _AXIS_NAMES[rank]
     kernel = "kernel" if rank == 1 else ", ".join(f"kernel {axis}" for axis in axes)
     layouts = {
@@ -30,18 +31,21 @@ def _check_tensors(op: str, rank: int, tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         layout = layouts.get(name, f"(batch, channels, {', '.join(axes)})")
         checks.check_rank(op, name, tensor, 1 if name == "bias" else rank + 2, layout)
-    for name in ("weight", "bias"):
-        if name in tensors and tensors[name].dtype != input.dtype:
-            fail(
-                op,
-                f"{name} is {dtype_name(tensors[name])} but input is {dtype_name(input)}, and they "
-                "must match. Convert the layer or the input with .to(dtype), or use autocast.",
-            )
-    for name in ("offset", "mask"):
-        if name in tensors:
-            checks.check_coordinate_dtype(op, name, tensors[name], "input", input)
     checks.check_not_empty(op, "input", input.shape, 1)
     checks.check_not_empty(op, "weight", tensors["weight"].shape, 0)
+
+
+def _check_dtypes(op: str, input: Tensor, tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if name in ("offset", "mask"):
+            checks.check_coordinate_dtype(op, name, tensor, "input", input)
+        elif tensor.dtype != input.dtype:
+            checks.check_floating(op, name, tensor)
+            fail(
+                op,
+                f"{name} is {dtype_name(tensor)} but input is {dtype_name(input)}, and they "
+                "must match. Convert the layer or the input with .to(dtype), or use autocast.",
+            )
 
 
 def _check_groups(op: str, channels: int, weight: Tensor, bias: Tensor | None) -> None:
@@ -160,7 +164,8 @@ def check_conv(
     checks.check_length(op, "padding", padding, 2 * rank, "all begins, then all ends")
     checks.check_length(op, "dilation", dilation, rank, "one per spatial axis")
     optional = {name: t for name, t in (("bias", bias), ("mask", mask)) if t is not None}
-    _check_tensors(op, rank, {"input": input, "offset": offset, "weight": weight, **optional})
+    tensors = {"input": input, "offset": offset, "weight": weight, **optional}
+    _check_tensors(op, rank, tensors)
 
     batch, channels = input.shape[:2]
     geometry = Geometry(input.shape[2:], weight.shape[2:], stride, padding, dilation)
@@ -186,4 +191,5 @@ def check_conv(
                 "output is split.",
             )
         _check_map(op, batch, geometry, "mask", mask)
+    _check_dtypes(op, input, tensors)
     return Layout(sizes, is_channels_last(input) or is_channels_last(weight))

@@ -28,8 +28,8 @@ def _check_tensors(op: str, tensors: dict[str, Tensor]) -> None:
     """The first tensor is the sampled one."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
-        checks.check_tensor(op, name, tensor, first_name, first)
-        checks.check_coordinate_dtype(op, name, tensor, first_name, first)
+        checks.check_dense(op, name, tensor, first_name, first)
+    checks.check_floating(op, first_name, first)
 
 
 def _check_batch(op: str, name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
@@ -124,6 +124,8 @@ def check_aggregate(
     for name, tensor, per_tap in (("offset", offset, 2), ("mask", mask, 1)):
         _check_batch(op, name, tensor, "input", input)
         _check_tap_map(name, tensor, geometry, groups, taps, per_tap)
+    for name, tensor in (("offset", offset), ("mask", mask)):
+        checks.check_coordinate_dtype(op, name, tensor, "input", input)
     return _output(op, [batch, *geometry.output, channels])
 
 
@@ -244,4 +246,6 @@ def check_attention(
         checks.check_storage(op, "spatial_shapes", spatial_shapes)
         for sizes in _readable_sizes(spatial_shapes):
             _check_level_sizes(sizes, pixels)
+    for name, tensor in tensors.items():
+        checks.check_coordinate_dtype(op, name, tensor, "value", value)
     return _output(op, [batch, queries, heads * channels])

@@ -87,6 +87,10 @@ def check_length(op: str, name: str, values: Sequence[int], expected: int, meani
 
 def check_tensor(op: str, name: str, tensor: object, first_name: str, first: Tensor) -> None:
     """Checks for a dense floating-point tensor on the device of the operator's first."""
+    check_floating(op, name, check_dense(op, name, tensor, first_name, first))
+
+
+def check_dense(op: str, name: str, tensor: object, first_name: str, first: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         if isinstance(tensor, torch.fx.Proxy):
             fail(
@@ -106,13 +110,17 @@ def check_tensor(op: str, name: str, tensor: object, first_name: str, first: Ten
             f"{name} is on {tensor.device} but {first_name} is on {first.device}, and they must be "
             f"on one device. Move it with .to({first_name}.device).",
         )
+    check_storage(op, name, tensor)
+    return tensor
+
+
+def check_floating(op: str, name: str, tensor: Tensor) -> None:
     if tensor.dtype not in _DTYPES:
         fail(
             op,
             f"{name} must be float32, float64, float16 or bfloat16 but is {dtype_name(tensor)}. "
             "Convert it with .float().",
         )
-    check_storage(op, name, tensor)
 
 
 def check_storage(op: str, name: str, tensor: Tensor) -> None:
@@ -179,6 +187,7 @@ def check_coordinate_dtype(
     op: str, name: str, tensor: Tensor, sampled_name: str, sampled: Tensor
 ) -> None:
     """Offsets and masks are float64 exactly when the sampled tensor is."""
+    check_floating(op, name, tensor)
     if (tensor.dtype == torch.float64) == (sampled.dtype == torch.float64):
         return
     advice = (

@@ -7,6 +7,7 @@ import torch
 
 import deformkit
 from deformkit._gather.portable import portable_attention
+from deformkit._runtime.registration import OPERATORS
 from gather_cases import AGGREGATE, ATTENTION, aggregate_call, attention_call
 
 
@@ -36,6 +37,9 @@ SPOILED = {
         (tensor(1, lambda t: t.movedim(3, 1)), r"offset is 24x5 .* permute\(0, 2, 3, 1\)"),
         (tensor(2, lambda t: t[:, 1:]), "mask is 4x4 but the output is 5x4 .* padding and stride"),
         (tensor(2, lambda t: t.unflatten(3, (3, 4))), "mask has 3x4 channels but needs 2x6"),
+        (tensor(2, lambda t: t[:, 1:].double()), "mask is 4x4 but the output is 5x4"),
+        (tensor(2, lambda t: t[:, 1:].bool()), "mask is 4x4 but the output is 5x4"),
+        (tensor(2, torch.Tensor.bool), "mask must be float32.* but is bool"),
         (option(remove_center=True), "offset has 24 channels but needs 20: 2 for each of 5 taps"),
         (option(groups=0), "groups is 0"),
         (option(kernel_size=(0, 3)), "kernel_size must give from 1"),
@@ -59,6 +63,8 @@ SPOILED = {
         (tensor(1, lambda t: t.flatten(3, 4)), "sampling_locations must have 6 .* unfold it"),
         (tensor(1, lambda t: t[0]), "sampling_locations must have 6 .* unsqueeze"),
         (tensor(2, lambda t: t.mT), "one value for each location"),
+        (tensor(2, lambda t: t.mT.double()), "one value for each location"),
+        (tensor(1, torch.Tensor.long), "sampling_locations must be float32.* but is int64"),
         (tensor(2, torch.Tensor.double), "attention_weights is float64 but value is float32"),
         (option(spatial_shapes=[(5, 6)]), "has 2 values but sampling_locations has 2 levels"),
         (option(spatial_shapes=[(-4, -6), (3, 2)]), "level 0 -4x-6"),
@@ -78,10 +84,10 @@ SPOILED = {
 def test_the_error_names_the_cause(device, name, spoil, pattern):
     call = (aggregate_call if name == AGGREGATE else attention_call)(device)
     spoil(call)
-    with pytest.raises(ValueError, match=f"^{name}: .*{pattern}") as from_the_rule:
+    with pytest.raises(ValueError, match=f"^{name}: .*{pattern}") as from_the_kernel:
         call.function(*call.tensors)
-    with pytest.raises(RuntimeError) as from_the_kernel:
-        call.op(*call.tensors, *call.op_options)
+    with pytest.raises(ValueError) as from_the_rule:
+        OPERATORS[name].check(*call.tensors, *call.op_options)
     assert str(from_the_kernel.value) == str(from_the_rule.value)
 
 
