@@ -78,11 +78,11 @@ const Definitions kDefinitions(define_operators);
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CPU, library) {
-  register_guarded(implement_operators, library);
+  kDefinitions.implement(implement_operators, library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CompositeExplicitAutograd, library) {
-  register_guarded(implement_queries, library);
+  kDefinitions.implement(implement_queries, library);
 }
 
 }  // namespace deformkit::binding

@@ -34,7 +34,7 @@ std::string obstacle(const Tensor& tensor) {
 std::string private_name(const std::string& name) { return "_" + name + "_cuda"; }
 
 void define_operators(Definitions& definitions) {
-  constexpr const char* kSwitches = "int[] switches";
+  constexpr const char* kSwitches = CudaScope::kSwitches;
   for_each_operator([&]<auto>(const std::string& name) {
     for (const std::string& model : {name, name + "_backward"}) {
       definitions.add(private_schema(private_name(model), model, kSwitches));
@@ -52,7 +52,7 @@ void implement_operators(Library& library) {
     using Plain = Kernels<Read, CudaScope>;
     implement<&Plain::forward>(released, name);
     implement<&Plain::backward>(released, name + "_backward");
-    using Switched = Kernels<Read, CudaScope, Integers>;
+    using Switched = Kernels<Read, CudaScope, bool, bool, bool, std::string, int64_t, int64_t>;
     implement<&Switched::forward>(library, private_name(name));
     implement<&Switched::backward>(library, private_name(name + "_backward"));
     implement<&Switched::plans>(library, private_name(name + "_plans"));
@@ -68,11 +68,11 @@ const Definitions kDefinitions(define_operators);
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CUDA, library) {
-  register_guarded(implement_operators, library);
+  kDefinitions.implement(implement_operators, library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(deformkit, CompositeExplicitAutograd, library) {
-  register_guarded(implement_hand_over, library);
+  kDefinitions.implement(implement_hand_over, library);
 }
 
 }  // namespace deformkit::binding

@@ -1,5 +1,6 @@
 #include "torch/cuda_runtime.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -26,37 +27,27 @@ cuda::Stream current_stream(int index) {
   return static_cast<cuda::Stream>(stream);
 }
 
-// The places in a list of switches.
-enum Switch : std::size_t {
-  kDeterministic,
-  kAllowTf32,
-  kWidenFloat16,
-  kRoute,
-  kChunkBytes,
-  kPassImages
-};
-
-cuda::ConvContext make_context(const Tensor& model, const Integers& switches) {
-  const auto value = [&](Switch place) { return place < switches.size() ? switches[place] : 0; };
-  const int index = model.get_device_index();
-  cuda::ConvContext context{{.stream = current_stream(index),
-                             .deterministic = value(kDeterministic) != 0,
-                             .allow_tf32 = value(kAllowTf32) != 0,
-                             .device = select_and_describe(index)},
-                            pytorch_multiplier(model)};
-  // Routes count from 1, as 0 leaves the choice to the planner.
-  if (value(kRoute) >= 1 && value(kRoute) <= std::ssize(cuda::kRouteNames)) {
-    context.route = static_cast<cuda::Route>(value(kRoute) - 1);
-  }
-  context.chunk_bytes = value(kChunkBytes);
-  context.pass_images = value(kPassImages);
-  context.widen_float16 = value(kWidenFloat16) != 0;
-  return context;
+// Any other name, such as "auto", leaves the choice to the planner.
+std::optional<cuda::Route> route_named(const std::string& name) {
+  const auto* found = std::ranges::find(cuda::kRouteNames, name);
+  if (found == std::end(cuda::kRouteNames)) return std::nullopt;
+  return static_cast<cuda::Route>(found - cuda::kRouteNames);
 }
 
 }  // namespace
 
-CudaScope::CudaScope(const Tensor& model, const Integers& switches)
-    : Scratch(model), guard_(model.get_device_index()), context_(make_context(model, switches)) {}
+CudaScope::CudaScope(const Tensor& model, bool deterministic, bool allow_tf32, bool widen_float16,
+                     const std::string& route, int64_t chunk_bytes, int64_t pass_images)
+    : Scratch(model),
+      guard_(model.get_device_index()),
+      context_{{.stream = current_stream(model.get_device_index()),
+                .deterministic = deterministic,
+                .allow_tf32 = allow_tf32,
+                .device = select_and_describe(model.get_device_index())},
+               pytorch_multiplier(model),
+               route_named(route),
+               chunk_bytes,
+               pass_images,
+               widen_float16} {}
 
 }  // namespace deformkit::binding

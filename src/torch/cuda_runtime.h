@@ -12,9 +12,14 @@ namespace deformkit::binding {
 // the workspace only for later work on the same stream.
 class CudaScope : public Scratch {
  public:
-  // `switches` has the fields of Python's `Switches`, in order. One that is left out is 0. The
-  // stable ABI cannot read PyTorch's settings, so a LibTorch program runs with all of them 0.
-  explicit CudaScope(const Tensor& model, const Integers& switches = {});
+  // The switches, as the private operators' schemas have them and as the constructor takes them.
+  // The stable ABI cannot read PyTorch's settings, so a LibTorch program runs with the defaults.
+  static constexpr const char* kSwitches =
+      "*, bool deterministic, bool allow_tf32, bool widen_float16, str route, int chunk_bytes, "
+      "int pass_images";
+  explicit CudaScope(const Tensor& model, bool deterministic = false, bool allow_tf32 = false,
+                     bool widen_float16 = false, const std::string& route = "auto",
+                     int64_t chunk_bytes = 0, int64_t pass_images = 0);
 
   const cuda::ConvContext& context() const { return context_; }
 

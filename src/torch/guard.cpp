@@ -26,14 +26,16 @@ template <class Action>
 }
 
 template <class Action>
-void warn_if_unregistered(const Action& registration) noexcept {
+bool warn_if_unregistered(const Action& registration) noexcept {
   Message message;
-  if (fails(registration, message)) {
+  const bool failed = fails(registration, message);
+  if (failed) {
     std::fprintf(stderr,
                  "deformkit could not register its operators, probably because another copy of "
                  "it is loaded already: %s\n",
                  message);
   }
+  return !failed;
 }
 
 }  // namespace
@@ -46,12 +48,8 @@ void run_guarded(BoxedKernel kernel, StableIValue* stack, uint64_t arguments, ui
   }
 }
 
-void register_guarded(void (*registration)(Library&), Library& library) noexcept {
-  warn_if_unregistered([&] { registration(library); });
-}
-
 Definitions::Definitions(void (*define)(Definitions&)) noexcept {
-  warn_if_unregistered([&] {
+  defined_ = warn_if_unregistered([&] {
     TORCH_ERROR_CODE_CHECK(
         aoti_torch_library_init_fragment("deformkit", __FILE__, __LINE__, &handle_));
     define(*this);
@@ -59,6 +57,10 @@ Definitions::Definitions(void (*define)(Definitions&)) noexcept {
 }
 
 Definitions::~Definitions() { aoti_torch_delete_library_object(handle_); }
+
+void Definitions::implement(void (*registration)(Library&), Library& library) const noexcept {
+  if (defined_) warn_if_unregistered([&] { registration(library); });
+}
 
 void Definitions::add(const std::string& schema) {
   if (aoti_torch_library_def(handle_, schema.c_str()) != AOTI_TORCH_SUCCESS) {

@@ -23,11 +23,9 @@ void implement(Library& library, const std::string& name) {
   });
 }
 
-// Runs `registration` as the library loads. No caller exists then, so a failure becomes a warning.
-void register_guarded(void (*registration)(Library&), Library& library) noexcept;
-
-// The same for operators' schemas, which stay defined while this lives. It does without Library,
-// because in PyTorch 2.10's headers that class does not tell when a schema is refused.
+// Defines operators as the library loads, for as long as this lives. No caller exists then, so a
+// failure becomes a warning. It does without Library, because in PyTorch 2.10's headers that class
+// does not tell when a schema is refused.
 class Definitions {
  public:
   explicit Definitions(void (*define)(Definitions&)) noexcept;
@@ -37,8 +35,12 @@ class Definitions {
 
   void add(const std::string& schema);
 
+  // Runs `registration`, unless another copy of deformkit has the operators: its kernels then stay.
+  void implement(void (*registration)(Library&), Library& library) const noexcept;
+
  private:
   TorchLibraryHandle handle_ = nullptr;
+  bool defined_ = false;
 };
 
 }  // namespace deformkit::binding

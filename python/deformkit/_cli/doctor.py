@@ -20,7 +20,7 @@ from torch import Tensor
 
 import deformkit
 from deformkit._cli import enable
-from deformkit._runtime.cuda import switches
+from deformkit._runtime import cuda
 from deformkit._runtime.library import FallbackWarning, load_failure
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.registration import OPERATORS
@@ -41,8 +41,8 @@ class _Finding(NamedTuple):
 
 def _versions() -> Iterator[_Finding]:
     yield _Finding("deformkit", f"{deformkit.__version__}, in {Path(deformkit.__file__).parent}")
-    cuda = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-    yield _Finding("PyTorch", f"{torch.__version__}, {cuda}")
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    yield _Finding("PyTorch", f"{torch.__version__}, {build}")
     yield _Finding("Python", f"{platform.python_version()} on {platform.platform()}")
 
 
@@ -55,7 +55,7 @@ def _gradients(operator: Operator, grad_output: Tensor, *rest: Any) -> Sequence[
 
 
 def _first_mismatch(device: str) -> str | None:
-    allows_tf32 = device != "cpu" and switches().allow_tf32
+    allows_tf32 = device != "cpu" and cuda.switches().allow_tf32
     for operator, dtype in itertools.product(OPERATORS.values(), _DTYPES):
         passes = Passes(operator.forward_op, functools.partial(_gradients, operator))
         if mismatch := first_mismatch(operator, [passes], torch.device(device), dtype, allows_tf32):
@@ -116,7 +116,11 @@ def _gpus() -> Iterator[_Finding]:
         yield _Finding(
             f"GPU {index}", f"{gpu.name}, {capability}, {gpu.total_memory / 2**30:.0f} GiB"
         )
-        yield _self_test(f"cuda:{index}")
+        if cuda.CAN_BE_BUILT:
+            yield _self_test(f"cuda:{index}")
+        else:
+            cause = cuda.obstacle(torch.device("cuda", index))
+            yield _Finding("", f"deformkit runs its slow portable path on it, because {cause}.")
 
 
 def _libraries() -> Iterator[_Finding]:

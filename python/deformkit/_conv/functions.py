@@ -52,7 +52,7 @@ def _operator(rank: int) -> Operator:
     )
 
 
-# Each is an `entry_point` of _runtime/autograd.py, and takes the arguments of its operator in
+# Each is `Entry.call` of _runtime/entry.py, and takes the arguments of its operator in
 # _runtime/schemas.txt: `mask` follows `bias` there, and `padding` has all begins, then all ends.
 call_conv1d, call_conv2d, call_conv3d = (register(_operator(rank)) for rank in (1, 2, 3))
 

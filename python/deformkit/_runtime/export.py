@@ -8,16 +8,16 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from deformkit._runtime.autocast import autocast_arguments
 from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import (
     assume_constant_result,
     autocast_disabled,
-    is_autocasting,
     is_tracer_on,
     tracer_paused,
 )
 from deformkit._runtime.onnx import is_exporting_onnx
-from deformkit._runtime.operator import Operator, autocast_dtype
+from deformkit._runtime.operator import Operator
 
 Form = Literal["torchvision", "grid_sample"]
 
@@ -75,11 +75,6 @@ def form_being_written() -> Form | None:
     return _chosen.get() if is_recording else None
 
 
-@assume_constant_result
-def _is_for_onnx() -> bool:
-    return is_exporting_onnx()
-
-
 def _in_form(operator: Operator, form: Form, arguments: Sequence[Any]) -> Tensor:
     if form == "grid_sample":
         return operator.grid_sample(*arguments)
@@ -90,16 +85,7 @@ def _in_form(operator: Operator, form: Form, arguments: Sequence[Any]) -> Tensor
             "convolution of images. Use export_as('grid_sample').",
         )
     # ONNX's name for torchvision's operator is DeformConv, which is our own form there.
-    return (operator.onnx if _is_for_onnx() else operator.torchvision)(*arguments)
-
-
-def _as_autocast_passes(operator: Operator, given: Sequence[Any]) -> list[Any]:
-    arguments = list(given)
-    for place in operator.places(operator.autocast) if is_autocasting() else ():
-        tensor = given[place]
-        if isinstance(tensor, Tensor) and torch.is_autocast_enabled(tensor.device.type):
-            arguments[place] = tensor.to(autocast_dtype(tensor, tensor.device.type))
-    return arguments
+    return (operator.onnx if is_exporting_onnx() else operator.torchvision)(*arguments)
 
 
 def _without_traced_sizes(argument: Any) -> Any:
@@ -110,14 +96,14 @@ def _without_traced_sizes(argument: Any) -> Any:
 
 def strictly_exported(operator: Operator, form: Form, given: Sequence[Any]) -> Tensor:
     """`exported` for torch.compile's tracer, under which the shape rule would limit the sizes."""
-    return _in_form(operator, form, _as_autocast_passes(operator, given))
+    return _in_form(operator, form, autocast_arguments(operator, given))
 
 
 def exported(operator: Operator, given: Sequence[Any]) -> Tensor:
     """A call that a tracer, an exporter or a tensor subclass is watching."""
     if (form := form_being_written()) is None:
         return (operator.onnx if is_exporting_onnx() else operator.forward_op)(*given)
-    arguments = _as_autocast_passes(operator, given)
+    arguments = autocast_arguments(operator, given)
     with tracer_paused():
         operator.check(*map(_without_traced_sizes, arguments))
     # A patched torchvision calls us again, from inside its operator.

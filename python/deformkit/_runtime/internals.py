@@ -5,6 +5,7 @@ A new PyTorch that renames one breaks this file and no other. tools/check_intern
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
@@ -88,21 +89,19 @@ def is_in_forward_ad() -> bool:
 # which fails inside a kernel. The next two do what PyTorch's own operators do in C++.
 
 
-def autograd_function(
-    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
-) -> Callable[..., Any]:
-    """The `apply` of a new autograd Function, which under torch.func serves the present level."""
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    plain: Any = type(name, (torch.autograd.Function,), methods)
-    single_level: Any = type(name, (torch.autograd.function._SingleLevelFunction,), methods)
+class AutogradFunction:
+    """An autograd Function, which under torch.func serves the present level."""
 
-    def apply(*arguments: Any) -> Any:
+    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]):
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._plain: Any = type(name, (torch.autograd.Function,), methods)
+        self._one_level: Any = type(name, (torch.autograd.function._SingleLevelFunction,), methods)
+
+    def apply(self, *arguments: Any) -> Any:
         if not is_in_torch_func():
-            return plain.apply(*arguments)
+            return self._plain.apply(*arguments)
         with enable_single_level_autograd_function():
-            return single_level.apply(*arguments)
-
-    return apply
+            return self._one_level.apply(*arguments)
 
 
 def call_at_next_level(op: Callable[..., Any], *arguments: Any) -> Any:
@@ -161,6 +160,19 @@ def assume_constant_result(function: _Function) -> _Function:
     """As in torch.compiler, but without the second that it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# Strict export traces with torch.compile's tracer, which cannot follow frames.
+@assume_constant_result
+def requested_opset() -> int | None:
+    """Neither ONNX exporter tells the model its opset, so it is read from the call to `export`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_exporter = frame.f_globals.get("__name__", "").startswith("torch.onnx")
+        if is_exporter and isinstance(opset := frame.f_locals.get("opset_version"), int):
+            return opset
+        frame = frame.f_back
+    return None
 
 
 def extend_compiler_cache_tag(mark: str, detail: Callable[[], str]) -> None:

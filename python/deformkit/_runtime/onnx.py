@@ -1,14 +1,13 @@
 """What the operators' ONNX forms need to know about the export in progress."""
 
-import inspect
-
 import torch
 import torch.onnx
 
 from deformkit._runtime.checks import fail
-from deformkit._runtime.internals import STAND_IN_TENSORS, assume_constant_result
+from deformkit._runtime.internals import STAND_IN_TENSORS, assume_constant_result, requested_opset
 
 
+@assume_constant_result
 def is_exporting_onnx() -> bool:
     return torch.onnx.is_in_onnx_export()
 
@@ -18,23 +17,9 @@ def is_retracing_for_onnx(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, STAND_IN_TENSORS) and is_exporting_onnx()
 
 
-# Strict export traces with torch.compile's tracer, which cannot follow frames.
-@assume_constant_result
-def _requested_opset() -> int | None:
-    """Neither exporter tells the model its opset, so it is read from the call to `export`."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("torch.onnx"):
-            opset = frame.f_locals.get("opset_version")
-            if isinstance(opset, int):
-                return opset
-        frame = frame.f_back
-    return None
-
-
 def require_opset(op: str, node: str, least: int) -> None:
     """Without this check the exporter writes a file that no runtime loads."""
-    opset = _requested_opset()
+    opset = requested_opset()
     if opset is not None and opset < least:
         fail(
             op,

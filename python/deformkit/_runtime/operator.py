@@ -1,30 +1,24 @@
 """The description of an operator, and its kernels for tensors that no native kernel serves."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import ArgumentError, check_grad_output, check_length
+from deformkit._runtime.checks import check_grad_output, check_length
 from deformkit._runtime.derivatives import Results, backward_of
-from deformkit._runtime.internals import (
-    OpOverload,
-    autocast_disabled,
-    autograd_restored,
-    is_tracing,
-)
+from deformkit._runtime.internals import autocast_disabled, autograd_restored
 from deformkit._runtime.layout import Layout, is_channels_last
 from deformkit._runtime.portable import backward_in_chunks
-from deformkit._runtime.schemas import differentiable_arguments
+from deformkit._runtime.schemas import differentiable_arguments, find_op
 
 # Makes a random tensor of the given sizes.
 Noise = Callable[..., Tensor]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Operator:
     """All that sets one operator apart. `registration.register` derives the rest.
 
@@ -59,35 +53,20 @@ class Operator:
     torchvision: Callable[..., Tensor] | None = None
     # Whether a channels-last tensor gets a channels-last gradient. All others are contiguous.
     channels_last_gradients: bool = False
-    has_cuda_kernels: bool = True
 
-    @property
-    def forward_op(self) -> OpOverload:
-        return getattr(torch.ops.deformkit, self.name).default  # type: ignore[no-any-return]
-
-    @property
-    def backward_op(self) -> OpOverload:
-        return getattr(torch.ops.deformkit, f"{self.name}_backward").default  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def tensor_names(self) -> list[str]:
-        """The leading arguments, which have gradients."""
-        return differentiable_arguments(self.name)
+    def __post_init__(self) -> None:
+        self.forward_op, self.backward_op = find_op(self.name), find_op(f"{self.name}_backward")
+        # The leading arguments, which have gradients.
+        self.tensor_names = differentiable_arguments(self.name)
 
     def places(self, names: Sequence[str]) -> list[int]:
         return [self.tensor_names.index(name) for name in names]
 
-    def blame_arguments(self, arguments: Sequence[Any]) -> None:
-        """After a failed call, raises the shape rule's error if it has one.
+    def forward_flops(self, *shapes: Any, out_shape: Any) -> int:
+        return self.flops(*shapes)
 
-        C++ can raise only a RuntimeError, but callers may catch ArgumentError or ValueError.
-        """
-        if is_tracing():
-            return
-        try:
-            self.check(*arguments)
-        except ArgumentError as error:
-            raise error from None
+    def backward_flops(self, _grad_output: Any, *rest: Any, out_shape: Any) -> int:
+        return self.flops(*rest[:-1]) * self.backward_passes(rest[-1])
 
     def empty_output(self, *arguments: Any) -> Tensor:
         """The forward operator's fake rule."""

@@ -5,10 +5,14 @@ from pathlib import Path
 
 import torch
 
-from deformkit._runtime.internals import add_tag
+from deformkit._runtime.internals import OpOverload, add_tag
 
 _LINES = Path(__file__).with_suffix(".txt").read_text(encoding="ascii").splitlines()
 SCHEMAS = {line.partition("(")[0]: line for line in _LINES if not line.startswith("#")}
+
+
+def find_op(name: str) -> OpOverload:
+    return getattr(torch.ops.deformkit, name).default
 
 
 def differentiable_arguments(name: str) -> list[str]:
@@ -17,8 +21,9 @@ def differentiable_arguments(name: str) -> list[str]:
     return re.findall(r"Tensor\?? (\w+)", SCHEMAS[name])[:count]
 
 
-def ensure_defined(registry: torch.library.Library, name: str) -> None:
-    """Without the CPU library, defines the operator here, for the portable path to serve."""
-    if not hasattr(torch.ops.deformkit, name):
-        registry.define(SCHEMAS[name])
-    add_tag(getattr(torch.ops.deformkit, name).default, torch.Tag.pt2_compliant_tag)
+def define_missing(registry: torch.library.Library) -> None:
+    """Without the CPU library, defines the operators here."""
+    for name, schema in SCHEMAS.items():
+        if not hasattr(torch.ops.deformkit, name):
+            registry.define(schema)
+        add_tag(find_op(name), torch.Tag.pt2_compliant_tag)

@@ -124,11 +124,21 @@ def test_native_checks_and_shape_rule_agree(device, changes, pattern):
     op, backward = (getattr(torch.ops.deformkit, name + end) for end in ("", "_backward"))
     native = message_of(pattern, op, *arguments)
     fake = message_of(pattern, op, *build(changes, "meta")[1])
-    # Only Python can point to a Python function.
-    assert fake.split("\nWeights trained")[0] in native
+    assert fake == native
     message_of(pattern, backward, torch.zeros(2, 6, 8, 8, device=device), *arguments, [True] * 5)
     with force_portable():
         assert message_of(pattern, op, *arguments) == fake
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bool], ids=str)
+@pytest.mark.parametrize("spoilt", NAMES[1:])
+def test_a_wrong_shape_is_named_before_a_wrong_dtype(device, spoilt, dtype):
+    for place in (device, "meta"):
+        call = make_call(place)
+        tensor = call.tensors[spoilt]
+        call.tensors[spoilt] = tensor.narrow(min(tensor.dim() - 1, 1), 0, 3).to(dtype)
+        with pytest.raises(deformkit.ArgumentError, match=f"{spoilt}.* (has|takes) 3 "):
+            call.function(**call.tensors)
 
 
 @pytest.mark.parametrize("changes", [{}, GOOD_1D, GOOD_3D, DOUBLES])
@@ -174,6 +184,7 @@ def test_scratch_that_no_memory_holds_names_the_operator_and_its_size():
     pattern = r"^deform_conv2d: out of memory on cpu: could not allocate (\d+) MiB for scratch"
     with pytest.raises(RuntimeError, match=pattern) as caught:
         deformkit.deform_conv2d(*tensors, stride=side)
+    assert not isinstance(caught.value, deformkit.ArgumentError)
     mebibytes = int(re.match(pattern, str(caught.value))[1])
     assert mebibytes == pytest.approx(4 * side**2 / 2**20, rel=1e-5)
 
@@ -235,8 +246,9 @@ def test_a_tensor_on_another_device_is_named(device, name):
         ({"input": torch.ones(2, 4, 6, 7).to_sparse()}, "input must be a dense tensor"),
     ],
 )
-def test_bad_python_arguments(changes, pattern):
-    with pytest.raises(ValueError, match=pattern):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bad_python_arguments(changes, pattern, autocast):
+    with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match=pattern):
         deformkit.deform_conv2d(**{**make_call().tensors, "padding": 1, **changes})
 
 

@@ -108,7 +108,8 @@ def test_opcheck(device, variant):
 @every_variant
 def test_meta_inference_mode_checkpointing_and_flops(device, variant):
     call = make_call(variant, device)
-    assert call.function(*(t.to("meta") for t in call.tensors)).shape == call.grad_output.shape
+    on_meta = make_call(variant, "cpu").function(*(t.to("meta") for t in call.tensors))
+    assert on_meta.shape == call.grad_output.shape
     with torch.inference_mode():
         call.check({"output": call.function(*call.tensors)})
     call.check(call.run(function=lambda *t: checkpoint(call.function, *t, use_reentrant=False)))

@@ -70,16 +70,36 @@ def test_without_it_the_package_has_the_same_operators_on_the_portable_path():
     assert run_python(code, *SCHEMAS).splitlines() == [f"{op._schema} {op.tags}" for op in ops]
 
 
-def test_a_second_copy_of_it_says_so_and_does_not_end_the_process(tmp_path):
+def test_a_second_copy_says_so_and_leaves_the_firsts_kernels(tmp_path):
+    for folder in deformkit.__path__:
+        shutil.copytree(folder, tmp_path / "deformkit", dirs_exist_ok=True)
     code = """
-        import os, sys
-        import torch
+        import importlib.machinery, os, sys
+        import pytest, torch
+        import deformkit as first
+        from conv_cases import make_call
 
+        def kernels():
+            names = [name for name in torch._C._dispatch_get_all_op_names() if "deformkit" in name]
+            return {name: torch._C._dispatch_dump(name) for name in names}
+
+        before = kernels()
         os.dup2(1, 2)
-        for path in sys.argv[1:]:
-            torch.ops.load_library(path)
+        for name in [name for name in sys.modules if name.split(".")[0] == "deformkit"]:
+            del sys.modules[name]
+        sys.meta_path.insert(0, importlib.machinery.PathFinder)  # Before an editable install's.
+        sys.path.insert(0, sys.argv[1])
+        with pytest.warns(UserWarning, match="Another copy of deformkit"):
+            import deformkit as second
+        assert second.__file__.startswith(sys.argv[1])
+        assert kernels() == before
+        call = make_call()
+        call.check()
+        call.check({"output": second.deform_conv2d(**call.tensors, padding=1)})
+        with pytest.raises(second.ArgumentError, match="offset is 6x7"):
+            second.deform_conv2d(**call.tensors)
     """
-    assert "another copy" in run_python(code, LIBRARY, shutil.copy(LIBRARY, tmp_path))
+    assert "another copy of it" in run_python(code, tmp_path)
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

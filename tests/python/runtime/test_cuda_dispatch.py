@@ -10,6 +10,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import deformkit
+import gather_cases
 from conv_cases import NAMES, make_call
 from deformkit._runtime import cuda, library
 from deformkit._runtime.library import FallbackWarning
@@ -17,7 +18,6 @@ from deformkit._runtime.registration import OPERATORS
 from support import DTYPES, ROOT, OperatorLog, run_python
 
 CPU = torch.device("cpu")
-WITH_KERNELS = [name for name, operator in OPERATORS.items() if operator.has_cuda_kernels]
 # Both passes of the convolution's six examples, under three settings of the switches.
 SELF_CHECK_CALLS = 2 * 6 * 3
 needs_cuda_pytorch = pytest.mark.skipif(torch.version.cuda is None, reason="PyTorch lacks CUDA")
@@ -37,12 +37,13 @@ class FakeGpu:
         if name == "_cuda_obstacle":
             return lambda tensor: self.obstacle
         if name.endswith("_plans_cuda"):
-            return lambda *arguments: (f"a plan for {arguments[-1]}", 0, 0)
+            return lambda *_, **flags: (f"a plan for {cuda.Switches(**flags)}", 0, 0)
         return functools.partial(self.run, name.removeprefix("_").removesuffix("_cuda"))
 
-    def run(self, name, *arguments):
-        self.calls.append((name, arguments[-1], self.sync_debug_mode))
-        results = getattr(torch.ops.deformkit, name)(*arguments[:-1])
+    def run(self, name, *arguments, **flags):
+        self.calls.append((name, cuda.Switches(**flags), self.sync_debug_mode))
+        results = getattr(torch.ops.deformkit, name)(*arguments)
+        self.arguments = arguments
         self.spoil(name, results)
         return results
 
@@ -91,7 +92,7 @@ def the_one_warning(kernels):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_right_kernels_pass_the_self_check(gpu, name, dtype):
     assert cuda.CudaKernels(OPERATORS[name])._may_run(CPU, dtype, cuda.Switches())
     assert {call[0] for call in gpu.calls} == {name, f"{name}_backward"}
@@ -107,7 +108,7 @@ def test_the_self_check_runs_once_for_each_dtype(gpu, kernels):
 @pytest.mark.parametrize(
     "is_faulty",
     [
-        lambda arguments, flags: cuda.ROUTES[flags.route] == "fused",
+        lambda arguments, flags: flags.route == "fused",
         lambda arguments, flags: 0 < flags.chunk_bytes < arguments[0].numel() * 9 * 2,
         lambda arguments, flags: 0 < flags.pass_images < len(arguments[0]),
         lambda arguments, flags: arguments[0].dtype != arguments[1].dtype == torch.float32,
@@ -115,11 +116,11 @@ def test_the_self_check_runs_once_for_each_dtype(gpu, kernels):
     ids=["the fused route", "a second chunk", "a second pass", "float32 offsets"],
 )
 def test_the_self_check_finds_a_fault_that_small_plain_calls_would_miss(gpu, kernels, is_faulty):
-    def forward(*arguments):
-        output = torch.ops.deformkit.deform_conv2d(*arguments[:-1])
-        return 2 * output if is_faulty(arguments, arguments[-1]) else output
+    def spoil(name, results):
+        if name == "deform_conv2d" and is_faulty(gpu.arguments, gpu.calls[-1][1]):
+            results *= 2
 
-    kernels._native_forward = forward
+    gpu.spoil = spoil
     with pytest.warns(FallbackWarning, match="WRONG RESULTS"):
         assert not kernels._may_run(CPU, torch.bfloat16, cuda.Switches())
 
@@ -164,6 +165,55 @@ def test_the_self_check_waits_for_the_end_of_a_graph_capture(gpu, kernels):
     gpu.capturing = False
     check_both_passes(kernels)
     assert len(gpu.calls) == SELF_CHECK_CALLS + 4
+
+
+@pytest.mark.parametrize("variant", ["attention-list", "attention-tensor"])
+def test_a_graph_never_freezes_sizes_that_are_in_a_tensor_on_the_cpu(gpu, variant):
+    call = gather_cases.make_call(variant)
+    kernels, arguments = cuda.CudaKernels(OPERATORS[call.name]), (*call.tensors, *call.op_options)
+    call.check({"output": kernels.forward(*arguments)})
+    gpu.capturing = True
+    refusal = pytest.raises(deformkit.ArgumentError, match="spatial_shapes is a tensor on the CPU")
+    with refusal if variant == "attention-tensor" else contextlib.nullcontext():
+        call.check({"output": kernels.forward(*arguments)})
+    with refusal if variant == "attention-tensor" else contextlib.nullcontext():
+        kernels.backward(call.grad_output, *arguments, [True] * 3)
+
+
+@pytest.mark.parametrize("cause", ["the driver is too old", "WRONG RESULTS"])
+def test_a_graph_refuses_the_portable_path_with_the_cause(gpu, kernels, cause):
+    gpu.obstacle = cause if "driver" in cause else ""
+    gpu.spoil = lambda name, results: results[0].add_(1)
+    the_one_warning(kernels)
+    gpu.capturing = True
+    call = make_call()
+    with pytest.raises(RuntimeError, match=f"cannot capture the portable path.*{cause}"):
+        kernels.forward(*call.op_arguments)
+    with pytest.raises(RuntimeError, match=f"cannot capture the portable path.*{cause}"):
+        kernels.backward(call.grad_output, *call.op_arguments, [True] * 5)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize("place", range(4))
+def test_a_missing_tensor_is_named(gpu, kernels, place, is_warm):
+    if is_warm:
+        check_both_passes(kernels)
+    call = make_call()
+    arguments = [call.grad_output, *call.op_arguments]
+    arguments[place] = None
+    pattern = f"{['grad_output', *NAMES][place]} must be a tensor but is None"
+    with pytest.raises(RuntimeError, match=pattern):
+        kernels.backward(*arguments, [True] * 5)
+    if place > 0:
+        with pytest.raises(RuntimeError, match=pattern):
+            kernels.forward(*arguments[1:])
+
+
+def test_the_advice_on_windows_can_be_followed(gpu, kernels, monkeypatch):
+    monkeypatch.setattr(cuda, "CAN_BE_BUILT", False)
+    message = the_one_warning(kernels)
+    assert "WSL 2" in message
+    assert "nvcc" not in message
 
 
 def test_an_environment_variable_turns_the_self_check_off(gpu, kernels, monkeypatch):
@@ -264,9 +314,9 @@ def test_the_switches_follow_every_spelling_of_pytorchs():
 def test_an_environment_variable_forces_a_route(monkeypatch):
     header = (ROOT / "src/cuda/conv/plan.h").read_text()
     names = re.findall(r'"(\w+)"', re.search(r"kRouteNames.*", header)[0])
-    for number, name in enumerate(["auto", *names]):
+    for name in ["auto", *names]:
         monkeypatch.setenv("DEFORMKIT_CUDA_ROUTE", name)
-        assert cuda.switches().route == number
+        assert cuda.switches().route == name
     monkeypatch.setenv("DEFORMKIT_CUDA_ROUTE", "wmma")
     with pytest.raises(ValueError, match="one of auto, columns, direct, fused but is 'wmma'"):
         cuda.switches()
@@ -284,7 +334,7 @@ def test_explain_describes_a_cuda_call(gpu):
 
 
 @needs_cuda_pytorch
-@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_the_dispatcher_sends_cuda_tensors_here(gpu, name):
     gpu.obstacle = "of a planted obstacle"
     operator = OPERATORS[name]

@@ -13,8 +13,7 @@ from deformkit._runtime.registration import OPERATORS
 from deformkit._runtime.self_check import exact_noise, moved
 from support import DTYPES, assert_near, run_python
 
-WITH_KERNELS = [name for name, operator in OPERATORS.items() if operator.has_cuda_kernels]
-every_operator = pytest.mark.parametrize("name", WITH_KERNELS)
+every_operator = pytest.mark.parametrize("name", OPERATORS)
 
 
 @pytest.fixture
@@ -85,7 +84,7 @@ def test_every_kernel(gpu, set_deterministic, name, dtype, deterministic):
         example.check(example.run())
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_KERNELS if "conv" in name])
+@pytest.mark.parametrize("name", [name for name in OPERATORS if "conv" in name])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "flags", cuda.self_check_switches(cuda.Switches())[1:], ids=["chunks", "fused"]

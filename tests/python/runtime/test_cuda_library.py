@@ -17,6 +17,7 @@ from deformkit._runtime.registration import OPERATORS
 from support import run_python
 
 LIBRARIES = [path for folder in deformkit.__path__ for path in Path(folder).glob("*_cuda.so")]
+SWITCHES = Switches()._asdict()
 CUDA_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 pytestmark = pytest.mark.skipif(
@@ -47,12 +48,12 @@ def test_it_needs_only_the_stable_abi_and_keeps_its_cuda_runtime_to_itself():
     assert not re.findall(r" U (?:at|c10|torch)::.*| \w _*cuda[A-Z]\w+", symbols)
 
 
-@pytest.mark.parametrize("name", [name for name, op in OPERATORS.items() if op.has_cuda_kernels])
+@pytest.mark.parametrize("name", OPERATORS)
 def test_its_operators_take_the_public_arguments_and_the_switches(name):
     def arguments(op):
         return [(entry.name, str(entry.type)) for entry in op.default._schema.arguments]
 
-    switches = [("switches", "List[int]")]
+    switches = [(key, type(value).__name__) for key, value in SWITCHES.items()]
     for public in (name, f"{name}_backward"):
         private = getattr(torch.ops.deformkit, f"_{public}_cuda")
         assert arguments(private) == arguments(getattr(torch.ops.deformkit, public)) + switches
@@ -69,10 +70,10 @@ def test_arguments_reach_its_checks_and_errors_come_back(rank):
     *tensors, stride, padding, _, _ = call.op_arguments
     for op in (forward, plans):
         with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: dilation"):
-            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, Switches())
+            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, **SWITCHES)
     with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: grad_output"):
         backward.redispatch(
-            CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, Switches()
+            CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, **SWITCHES
         )
 
 
