@@ -1,6 +1,15 @@
 # The wheels and the sdist, and the checks that a release needs. The main Makefile includes this.
 
 check-all: check-wheels test-linux-wheel test-windows check-workflow dist-check
+check-all: test-released-docs
+
+# The commit of the last release.
+RELEASED := 5d29d4d
+.PHONY: test-released-docs
+test-released-docs: $(call packages,test mmcv-lite) install ## Run the last release's examples
+	rm -rf build/released-docs && mkdir -p build/released-docs
+	git archive $(RELEASED) README.md docs | tar -x -C build/released-docs
+	$(BIN)/python -m pytest tests/python/project/against_released_docs.py $(ARGS)
 
 # Each platform has a file in cmake/toolchains, and uv has a name of its own for it.
 PLATFORMS := manylinux_2_28_x86_64 manylinux_2_28_aarch64 win_amd64 macosx_11_0_arm64
