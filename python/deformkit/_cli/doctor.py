@@ -140,10 +140,6 @@ def _start_up() -> Iterator[_Finding]:
         yield _Finding(topic, f"{path} was written by another installation of deformkit", fix)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
-
-
 def run(arguments: argparse.Namespace) -> int:
     problems = 0
     for check in (_versions, _cpu, _gpus, _libraries, _start_up):

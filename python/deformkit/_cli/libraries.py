@@ -9,10 +9,6 @@ import sys
 from deformkit._runtime.library import load_failure, loaded_libraries
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
-
-
 def run(arguments: argparse.Namespace) -> int:
     if (failure := load_failure("cpu")) is not None:
         print(f"deformkit has no library to link, because {failure}.", file=sys.stderr)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from deformkit._cli import disable, doctor, enable, libraries
 from deformkit._cli.bench import cli as bench
+from deformkit._cli.bench import flags
 from deformkit.compat._patches.start_up import SUSPENDED
 
-# Each has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
+# Each has a docstring and `run(arguments) -> exit status`.
 _COMMANDS = {
     "bench": bench,
     "doctor": doctor,
@@ -29,8 +30,8 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run, refuse=command.error)
+        command.set_defaults(run=module.run)
+    flags.add_arguments(commands.choices["bench"])
     return parser
 
 

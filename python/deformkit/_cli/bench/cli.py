@@ -29,7 +29,6 @@ from deformkit import FallbackWarning
 from deformkit._cli.bench import flags, timer
 from deformkit._cli.bench.cases import Case, ConvCase, Settings
 
-add_arguments = flags.add_arguments
 _ROW = "{:<15}{:<33}{:<17}{:>10}{:>10}{:>14}{:>13}{:>10}"
 _HEADER = ("layer", "size", "pass", "ours, ms", "dense", "ours / dense", "torchvision", "speed-up")
 
