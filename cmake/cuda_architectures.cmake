@@ -11,6 +11,15 @@ function(deformkit_native_arch_list result)
   set(${result} "${capabilities}" PARENT_SCOPE)
 endfunction()
 
+# nvcc's flags for the GPUs that `architectures` should serve and does not. A Tegra runs no other
+# architecture's machine code, so "all-major" leaves out Jetson Orin.
+function(deformkit_tegra_flags architectures processor result)
+  set(${result} "" PARENT_SCOPE)
+  if(architectures STREQUAL "all-major" AND processor MATCHES "^(aarch64|arm64)$")
+    set(${result} -gencode=arch=compute_87,code=sm_87 PARENT_SCOPE)
+  endif()
+endfunction()
+
 # Turns a list such as "8.0 9.0+PTX" into CMake's form, without what this nvcc cannot compile.
 function(deformkit_read_arch_list text result)
   if(text STREQUAL "native")

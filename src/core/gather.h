@@ -86,6 +86,7 @@ DEFORMKIT_INLINE Anchor tap_anchor(const GatherShape& shape, int64_t point) {
 struct GatherTensor {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
+  bool dense = false;  // Whether a record's elements are adjacent, and in order.
   int64_t image_stride = 0;
   int64_t group_stride = 0;
   // Items lie in rows of `columns`. Rows that follow each other evenly are joined into one.
@@ -96,7 +97,6 @@ struct GatherTensor {
   // (1, channels, 1).
   int64_t sizes[3] = {1, 1, 1};
   int64_t strides[3] = {0, 0, 0};
-  bool dense = false;  // Whether a record's elements are adjacent, and in order.
 
   DEFORMKIT_INLINE int64_t width() const { return sizes[0] * sizes[1] * sizes[2]; }
 

@@ -11,7 +11,7 @@ set(kernel_sources
   device/runtime.cu
   gather/driver.cu
   gather/plan.cpp)
-# The C++ API multiplies with cuBLAS. The PyTorch library has neither of these.
+# The C++ API multiplies with cuBLAS. The PyTorch and the C library have neither of these.
 set(api_sources api.cpp conv/cublas.cu)
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM api_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
@@ -32,6 +32,8 @@ function(deformkit_cuda_defaults target)
   target_compile_features(${target} PRIVATE cuda_std_20)
   # 177 reports the members of a kernel that an old architecture compiles to a trap as unused.
   set(flags -Wno-deprecated-gpu-targets --diag-suppress=177)
+  deformkit_tegra_flags("${deformkit_cuda_architectures}" "${CMAKE_SYSTEM_PROCESSOR}" tegra_flags)
+  list(APPEND flags ${tegra_flags})
   if(DEFORMKIT_WERROR)
     list(APPEND flags --Werror=all-warnings)
   endif()

@@ -71,6 +71,9 @@ struct ScalarSampler : ConvSampler<Form, RealOf<T>> {
   using Index = typename Form::Index;
   using Pixel = typename ConvSampler<Form, Real>::Pixel;
 
+  // So no compiler puts the next member into the base's tail padding.
+  static_assert(alignof(ConvSampler<Form, Real>) <= alignof(int64_t));
+
   int64_t pixels;  // Of the pass.
   BasicDivisor<Index> offset_group_channels;
   Strided input;

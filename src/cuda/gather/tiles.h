@@ -5,6 +5,7 @@
 #pragma once
 
 #include <bit>
+#include <cstddef>
 
 #include "cuda/device/backpropagate.h"
 #include "cuda/device/patches.h"
@@ -23,6 +24,11 @@ struct Record {
 
   DEFORMKIT_DEVICE bool exists() const { return query >= 0; }
 };
+
+// Compilers differ on whether a derived struct's members go into its base's tail padding, and the
+// host and the device must agree on a kernel's parameters.
+static_assert(sizeof(GatherTensor) ==
+              offsetof(GatherTensor, strides) + sizeof(GatherTensor::strides));
 
 // A caller's tensor, from the pass's first image on.
 struct RecordTensor : GatherTensor {
