@@ -1,4 +1,5 @@
 // What loading the CPU library does: it defines every released operator, and gives it CPU kernels.
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,14 +27,17 @@ class CpuScope : public Scratch {
 
   const cpu::Context& context() const { return context_; }
 
-  // A small layer would spend a tenth of its time in the allocator.
+  // A small layer would spend a tenth of its time in PyTorch's allocator. The stack is no place for
+  // its scratch either: a thread may have only 32 KiB.
   Workspace workspace(const char* op, int64_t bytes) {
-    if (bytes > int64_t{sizeof(on_stack_)}) return Scratch::workspace(op, bytes);
-    return {on_stack_, static_cast<std::size_t>(bytes)};
+    if (bytes > 32 * cpu::kKiB) return Scratch::workspace(op, bytes);
+    const auto size = static_cast<std::size_t>(bytes);
+    small_.reset(new std::byte[size]);
+    return {small_.get(), size};
   }
 
  private:
-  std::byte on_stack_[32 * cpu::kKiB];
+  std::unique_ptr<std::byte[]> small_;
   cpu::Context context_{static_cast<int>(torch::stable::get_num_threads()), on_pytorch_threads};
 };
 
