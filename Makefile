@@ -39,7 +39,7 @@ conda_create = micromamba create --quiet --yes --override-channels --channel con
 CTEST := ctest --output-on-failure --no-tests=error --parallel $(CORES)
 # $(call sources,PATTERN...) includes the files that git does not track yet.
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
-CPP_SOURCES = $(call sources,'*.h' '*.cpp' '*.cuh' '*.cu')
+CPP_SOURCES = $(call sources,'*.h' '*.c' '*.cpp' '*.cuh' '*.cu')
 
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.group-%
@@ -225,9 +225,9 @@ PART_OF_AVX2 := Haswell,-fma Haswell,-f16c Haswell,-xsave
 .PHONY: test-old-cpus
 test-old-cpus: install-for-tests ## Run them on emulated x86 CPUs without AVX-512, and without AVX
 	for cpu in $(HYGON) $(ZHAOXIN); do $(call picks_on_x86,"$$cpu",avx2) || exit; done
-	for cpu in $(PART_OF_AVX2); do $(call picks_on_x86,"$$cpu",portable) || exit; done
-	$(call test_on_x86,Haswell,avx2,--gtest_filter='-*/portable')
-	$(call test_on_x86,qemu64,portable)
+	for cpu in $(PART_OF_AVX2); do $(call picks_on_x86,"$$cpu",baseline) || exit; done
+	$(call test_on_x86,Haswell,avx2,--gtest_filter='-*/baseline')
+	$(call test_on_x86,qemu64,baseline)
 
 # $(call check_cuda_build,PRESET)
 define check_cuda_build

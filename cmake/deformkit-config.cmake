@@ -1,7 +1,8 @@
-# Defines deformkit::deformkit and, for the component "cuda", deformkit::cuda.
+# Defines deformkit::deformkit, deformkit::c and, for the component "cuda", deformkit::cuda.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/deformkit-targets.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/c-targets.cmake")
 
 if("cuda" IN_LIST deformkit_FIND_COMPONENTS AND EXISTS "${CMAKE_CURRENT_LIST_DIR}/cuda-targets.cmake")
   find_package(CUDAToolkit QUIET)

@@ -1,4 +1,4 @@
-# Installs the C++ package that find_package(deformkit) reads. A wheel, and a project that adds this
+# Installs the C and C++ package that find_package(deformkit) reads. A wheel, and a project that adds this
 # one as a subdirectory, leave it out unless they ask for the component "cpp".
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
@@ -14,11 +14,14 @@ function(deformkit_install_library target name)
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
   install(TARGETS ${target} EXPORT ${name}-targets
           ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR} ${component}
+          LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} ${component}
+          RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR} ${component}
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(EXPORT ${name}-targets NAMESPACE deformkit:: DESTINATION ${package_dir} ${component})
 endfunction()
 
 deformkit_install_library(deformkit deformkit)
+deformkit_install_library(deformkit_c c)
 if(TARGET deformkit_cuda_kernels)
   deformkit_install_library(deformkit_cuda_kernels cuda)
 endif()

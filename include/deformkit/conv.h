@@ -51,6 +51,11 @@ struct ConvGradients {
   std::optional<View> mask = std::nullopt;
 };
 
+/// Whether the weight may change between the runs of a forward plan. The plan packs a constant one
+/// at once, into memory of its own. Every run must then bring the same weight, at the same address
+/// and with the same values.
+enum class Weight { kVariable, kConstant };
+
 /// Checks the arguments and returns (batch, out_channels, *output_size). Reads no tensor's memory.
 Sizes conv_output_sizes(const ConvInputs& inputs, const ConvOptions& options);
 

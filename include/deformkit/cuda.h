@@ -1,11 +1,12 @@
 // The operators on an NVIDIA GPU. Including this needs no CUDA header. Every tensor and the
-// workspace are in the memory of the current device. A call only queues work on its stream, so a
-// CUDA graph can capture it. It neither allocates nor waits, except that the first convolution on a
-// device makes a cuBLAS handle, which lasts until the process ends.
+// workspace are in the memory of the current device. A run only queues work on its stream, so a
+// CUDA graph can capture it. It neither allocates nor waits, except that the first convolution that
+// uses cuBLAS on a device makes a handle, which lasts until the process ends.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "deformkit/aggregate.h"
@@ -13,12 +14,7 @@
 #include "deformkit/conv.h"
 #include "deformkit/plan.h"
 
-struct CUstream_st;
-
 namespace deformkit::cuda {
-
-/// The same type as cudaStream_t.
-using Stream = CUstream_st*;
 
 /// What the planner knows of a GPU.
 struct Device {
@@ -44,6 +40,20 @@ class Unsupported : public Error {
 /// it.
 Device current_device();
 
+/// result = left x right for each of a batch of matrices; every view is (batch, rows, columns).
+///
+/// The result is overwritten. It is float32, or float64 if the operands are, so that a sum is never
+/// rounded to 16 bits. Its column stride is 1. In an operand either the row or the column stride
+/// is. Addresses and all other strides are multiples of 16 bytes, which cuBLAS's fastest kernels
+/// need.
+struct Product {
+  ConstView left;
+  ConstView right;
+  View result;
+  /// Whether the operands, which are then float32, may be rounded to TF32.
+  bool allow_tf32 = false;
+};
+
 /// How a call runs.
 struct Context {
   Stream stream = nullptr;
@@ -52,63 +62,22 @@ struct Context {
   /// Lets float32 products round their factors to TF32 and use tensor cores.
   bool allow_tf32 = false;
   Device device = current_device();
+  /// Queues a convolution's matrix products, in place of cuBLAS. It gets a workspace of the size
+  /// below, aligned to 256 bytes.
+  std::function<void(const Product&, Stream, Workspace)> multiply = nullptr;
+  std::size_t multiply_workspace_bytes = 0;
 };
 
-/// Bytes of workspace that `conv_forward` needs. Reads no tensor's memory, but depends on the
-/// input's strides and on the alignment of its address.
-std::size_t conv_forward_workspace(const ConvInputs& inputs, const ConvOptions& options,
-                                   const Context& context);
-
-/// Writes the convolution to `output`, which has `conv_output_sizes` and the input's dtype.
-void conv_forward(const ConvInputs& inputs, const ConvOptions& options, const View& output,
-                  Workspace workspace, const Context& context);
-
-/// Bytes of workspace that `conv_backward` needs for these gradients, on the same terms.
-std::size_t conv_backward_workspace(const ConvInputs& inputs, const ConvOptions& options,
-                                    const ConvGradients& gradients, const Context& context);
-
-/// Writes the requested gradients, given the output's.
-void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
-                   const ConstView& grad_output, const ConvGradients& gradients,
-                   Workspace workspace, const Context& context);
-
-/// The route, chunks and scratch of the forward pass and of a full backward pass, for people to
-/// read. The wording may change between releases.
+/// Both passes' plans, for people to read. The wording may change between releases.
 std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
                          const Context& context);
 
-/// Deformable aggregation, on the same terms as the convolution. The workspace depends on the
-/// strides of the input's gradient too.
-std::size_t aggregate_forward_workspace(const AggregateInputs& inputs,
-                                        const AggregateOptions& options, const Context& context);
-void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
-                       const View& output, Workspace workspace, const Context& context);
-std::size_t aggregate_backward_workspace(const AggregateInputs& inputs,
-                                         const AggregateOptions& options,
-                                         const AggregateGradients& gradients,
-                                         const Context& context);
-void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
-                        const ConstView& grad_output, const AggregateGradients& gradients,
-                        Workspace workspace, const Context& context);
-
-/// Multi-scale deformable attention, likewise.
-std::size_t attention_forward_workspace(const AttentionInputs& inputs,
-                                        const AttentionOptions& options, const Context& context);
-void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
-                       const View& output, Workspace workspace, const Context& context);
-std::size_t attention_backward_workspace(const AttentionInputs& inputs,
-                                         const AttentionOptions& options,
-                                         const AttentionGradients& gradients,
-                                         const Context& context);
-void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
-                        const ConstView& grad_output, const AttentionGradients& gradients,
-                        Workspace workspace, const Context& context);
-
-/// Check and plan a pass once, to run it many times. These read no tensor's memory, so data
-/// pointers may be null. A plan runs on its context's stream. Where it was made for an address that
-/// is a multiple of 16 bytes, or null, it refuses one that is not.
+/// Check and plan a pass once, to run it many times. These read no tensor's memory but a constant
+/// weight's, so the other data pointers may be null. To pack that weight, the plan allocates, and
+/// waits for its context's stream. Where a plan was made for an address that is a multiple of 16
+/// bytes, or null, it refuses one that is not.
 ConvForwardPlan conv_forward_plan(const ConvInputs& inputs, const ConvOptions& options,
-                                  const Context& context);
+                                  const Context& context, Weight weight = Weight::kVariable);
 ConvBackwardPlan conv_backward_plan(const ConvInputs& inputs, const ConvOptions& options,
                                     const ConvGradients& gradients, const Context& context);
 AggregateForwardPlan aggregate_forward_plan(const AggregateInputs& inputs,

@@ -1,4 +1,4 @@
-// The exception that every deformkit function throws.
+// The exceptions that deformkit's functions throw.
 #pragma once
 
 #include <stdexcept>
@@ -10,6 +10,18 @@ namespace deformkit {
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+/// The host or the GPU cannot provide the memory that a sound call needs.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The GPU, or a library that it uses, failed a sound call. The results may be partly written.
+class RunFailure : public Error {
+ public:
+  using Error::Error;
 };
 
 }  // namespace deformkit

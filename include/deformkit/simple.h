@@ -1,5 +1,5 @@
 // The CPU operators as single calls, which allocate their own scratch and start their own threads.
-// Nothing outlives a call. To reuse memory or a thread pool, see the overloads in cpu.h.
+// Nothing outlives a call. To reuse memory or a thread pool, see the plans in cpu.h.
 //
 // `threads` is the most that a call uses, the caller's included. 0 stands for the number of cores
 // that this process may run on, or its container's CPU quota if that is less.

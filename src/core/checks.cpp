@@ -165,7 +165,7 @@ void check_workspace(const char* op, Workspace workspace, int64_t needed_bytes) 
   const std::size_t bytes = workspace.data == nullptr ? 0 : workspace.bytes;
   if (bytes < static_cast<std::size_t>(needed_bytes)) {
     fail(op, "workspace has ", static_cast<int64_t>(bytes), " bytes but this call needs ",
-         needed_bytes, ". Query its size with the same arguments and context.");
+         needed_bytes, ". Ask the plan for its size.");
   }
 }
 

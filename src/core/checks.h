@@ -30,10 +30,10 @@ std::string concat(const Parts&... parts) {
   return (to_text(parts) + ...);
 }
 
-// Throws Error with the operator's name in front of the message.
-template <class... Parts>
+// Throws with the operator's name in front of the message.
+template <class Exception = Error, class... Parts>
 [[noreturn]] void fail(const char* op, const Parts&... parts) {
-  throw Error(concat(op, ": ", parts...));
+  throw Exception(concat(op, ": ", parts...));
 }
 
 // The view has a known dtype and `rank` dimensions, which `layout` names, within kSizeLimit.

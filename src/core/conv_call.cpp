@@ -7,10 +7,7 @@
 namespace deformkit {
 namespace {
 
-constexpr int kTensors = 5;
-constexpr const char* kNames[kTensors] = {"input", "offset", "weight", "bias", "mask"};
-constexpr const char* kGradientNames[kTensors] = {"grad_input", "grad_offset", "grad_weight",
-                                                  "grad_bias", "grad_mask"};
+constexpr int kTensors = std::size(kConvTensorNames);
 
 std::array<std::optional<ConstView>, kTensors> in_order(const ConvInputs& inputs) {
   return {inputs.input, inputs.offset, inputs.weight, inputs.bias, inputs.mask};
@@ -38,10 +35,10 @@ ConvCall& ConvCall::want(const ConvGradients& gradients) {
   for (int index = 0; index < kTensors; ++index) {
     const std::optional<ConstView>& tensor = tensors[index];
     const std::optional<View>& gradient = views[index];
-    const char* name = kGradientNames[index];
+    const char* name = kConvGradientNames[index];
     if (!gradient) continue;
-    if (!tensor) fail(op(), name, " was asked for, but there is no ", kNames[index], ".");
-    check_matches(op(), name, *gradient, kNames[index], tensor->sizes, tensor->dtype);
+    if (!tensor) fail(op(), name, " was asked for, but there is no ", kConvTensorNames[index], ".");
+    check_matches(op(), name, *gradient, kConvTensorNames[index], tensor->sizes, tensor->dtype);
   }
   gradients_ = gradients;
   wanted_ = {gradients.input.has_value(), gradients.offset.has_value(),
@@ -49,14 +46,24 @@ ConvCall& ConvCall::want(const ConvGradients& gradients) {
   return *this;
 }
 
+ConvCall& ConvCall::declare(Weight weight) {
+  if (weight == Weight::kConstant) check_readable(op(), "the constant weight", inputs_.weight);
+  weight_ = weight;
+  return *this;
+}
+
 ConvCall& ConvCall::replace(const ConvInputs& inputs, int alignment) {
-  check_all_fit(op(), kNames, inputs, inputs_, alignment);
+  check_all_fit(op(), kConvTensorNames, inputs, inputs_, alignment);
+  if (weight_ == Weight::kConstant && inputs.weight.data != inputs_.weight.data) {
+    fail(op(), "weight is not at the address of the constant weight that the plan was made for. ",
+         "It is probably another layer's: make a plan for each.");
+  }
   inputs_ = inputs;
   return *this;
 }
 
 ConvCall& ConvCall::replace(const ConvGradients& gradients, int alignment) {
-  check_all_fit(op(), kGradientNames, gradients, gradients_, alignment);
+  check_all_fit(op(), kConvGradientNames, gradients, gradients_, alignment);
   gradients_ = gradients;
   return *this;
 }
@@ -75,7 +82,7 @@ ConvCall& ConvCall::bind_grad_output(const ConstView& grad_output) {
   check_readable(op(), "grad_output", grad_output);
   const auto views = in_order(gradients_);
   for (int index = 0; index < kTensors; ++index) {
-    if (const auto& view = views[index]) check_writable(op(), kGradientNames[index], *view);
+    if (const auto& view = views[index]) check_writable(op(), kConvGradientNames[index], *view);
   }
   grad_output_ = grad_output;
   return *this;
@@ -93,7 +100,7 @@ ConvCall ConvCall::full_backward() const {
 void ConvCall::check_inputs_readable() const {
   const auto views = in_order(inputs_);
   for (int index = 0; index < kTensors; ++index) {
-    if (const auto& view = views[index]) check_readable(op(), kNames[index], *view);
+    if (const auto& view = views[index]) check_readable(op(), kConvTensorNames[index], *view);
   }
 }
 

@@ -7,9 +7,14 @@
 
 namespace deformkit {
 
+// In the order of ConvInputs and of ConvGradients.
+inline constexpr const char* kConvTensorNames[] = {"input", "offset", "weight", "bias", "mask"};
+inline constexpr const char* kConvGradientNames[] = {"grad_input", "grad_offset", "grad_weight",
+                                                     "grad_bias", "grad_mask"};
+
 // A call is built in steps, each of which checks only what it adds and throws Error on the first
 // fault. It can be planned as soon as `want` has said which pass it is, and run once it is bound.
-// Addresses matter only to `bind_output` and `bind_grad_output`.
+// Addresses matter only to `bind_output` and `bind_grad_output`, and a constant weight's.
 class ConvCall {
  public:
   ConvCall(const ConvInputs& inputs, const ConvOptions& options)
@@ -17,6 +22,9 @@ class ConvCall {
 
   // Makes this a backward pass, which computes the gradients that have a view.
   ConvCall& want(const ConvGradients& gradients);
+
+  // Says whether a forward call's plan may pack the weight once. A constant one must have memory.
+  ConvCall& declare(Weight weight);
 
   // Puts other memory in the place of the views that were planned for (see `check_fits_plan`).
   ConvCall& replace(const ConvInputs& inputs, int alignment);
@@ -33,6 +41,7 @@ class ConvCall {
   const ConvShape& shape() const { return shape_; }
   const ConvInputs& inputs() const { return inputs_; }
   const View& output() const { return output_; }
+  Weight weight() const { return weight_; }
 
   // Nothing for a forward pass.
   const std::optional<WantedGradients>& wanted() const { return wanted_; }
@@ -44,6 +53,7 @@ class ConvCall {
 
   ConvShape shape_;
   ConvInputs inputs_;
+  Weight weight_ = Weight::kVariable;
   View output_;
   std::optional<WantedGradients> wanted_;
   ConstView grad_output_;

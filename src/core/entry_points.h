@@ -1,6 +1,6 @@
-// Defines the operators that deformkit/cpu.h and deformkit/cuda.h declare alike. Each back end's
-// api.cpp includes this once, after it has defined DEFORMKIT_BACK_END as its namespace and
-// `kPlannedAlignment` as the largest alignment of an address that its planners ask about.
+// Defines the functions that deformkit/cpu.h and deformkit/cuda.h declare alike. Each back end's
+// api.cpp includes this once, after it has defined DEFORMKIT_BACK_END as its namespace, and there
+// `kPlannedAlignment` and `run_context`, which puts an executor into a context.
 #pragma once
 
 #include <cstddef>
@@ -21,20 +21,15 @@ struct detail::PlanFactory {
 
 namespace DEFORMKIT_BACK_END {
 
-template <class Call>
-void run_once(const Call& call, Workspace workspace, const Context& context) {
-  run_call(plan_call(call, context), call, workspace, context);
-}
-
-template <class Inputs, class Options>
-auto forward_plan(const Inputs& planned_inputs, const Options& options, const Context& context) {
-  const auto planned = check_call(planned_inputs, options);
+template <class Inputs, class Call>
+auto forward_plan(const Call& planned, const Context& context) {
   const auto plan = plan_call(planned, context);
   return detail::PlanFactory::make<Plan<Inputs, View>>(
-      plan, [=](const Inputs& inputs, const View& output, Workspace workspace) {
+      plan,
+      [=](const Inputs& inputs, const View& output, Workspace workspace, const Executor& executor) {
         auto call = planned;
         call.replace(inputs, kPlannedAlignment);
-        run_call(plan, call.bind_output(output), workspace, context);
+        run_call(plan, call.bind_output(output), workspace, run_context(context, executor));
       });
 }
 
@@ -45,40 +40,24 @@ auto backward_plan(const Inputs& planned_inputs, const Options& options,
   const auto plan = plan_call(planned, context);
   return detail::PlanFactory::make<Plan<Inputs, ConstView, Gradients>>(
       plan, [=](const Inputs& inputs, const ConstView& grad_output, const Gradients& gradients,
-                Workspace workspace) {
+                Workspace workspace, const Executor& executor) {
         auto call = planned;
         call.replace(inputs, kPlannedAlignment).replace(gradients, kPlannedAlignment);
-        run_call(plan, call.bind_grad_output(grad_output), workspace, context);
+        run_call(plan, call.bind_grad_output(grad_output), workspace,
+                 run_context(context, executor));
       });
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): one source file of each back end includes them.
 
-std::size_t conv_forward_workspace(const ConvInputs& inputs, const ConvOptions& options,
-                                   const Context& context) {
-  return plan_call(check_call(inputs, options), context).workspace_bytes;
-}
-
-void conv_forward(const ConvInputs& inputs, const ConvOptions& options, const View& output,
-                  Workspace workspace, const Context& context) {
-  run_once(check_call(inputs, options).bind_output(output), workspace, context);
+std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
+                         const Context& context) {
+  return explain_call(check_call(inputs, options), context);
 }
 
 ConvForwardPlan conv_forward_plan(const ConvInputs& inputs, const ConvOptions& options,
-                                  const Context& context) {
-  return forward_plan(inputs, options, context);
-}
-
-std::size_t conv_backward_workspace(const ConvInputs& inputs, const ConvOptions& options,
-                                    const ConvGradients& gradients, const Context& context) {
-  return plan_call(check_call(inputs, options).want(gradients), context).workspace_bytes;
-}
-
-void conv_backward(const ConvInputs& inputs, const ConvOptions& options,
-                   const ConstView& grad_output, const ConvGradients& gradients,
-                   Workspace workspace, const Context& context) {
-  run_once(check_call(inputs, options).want(gradients).bind_grad_output(grad_output), workspace,
-           context);
+                                  const Context& context, Weight weight) {
+  return forward_plan<ConvInputs>(check_call(inputs, options).declare(weight), context);
 }
 
 ConvBackwardPlan conv_backward_plan(const ConvInputs& inputs, const ConvOptions& options,
@@ -86,39 +65,10 @@ ConvBackwardPlan conv_backward_plan(const ConvInputs& inputs, const ConvOptions&
   return backward_plan(inputs, options, gradients, context);
 }
 
-std::string explain_conv(const ConvInputs& inputs, const ConvOptions& options,
-                         const Context& context) {
-  return explain_call(check_call(inputs, options), context);
-}
-
-std::size_t aggregate_forward_workspace(const AggregateInputs& inputs,
-                                        const AggregateOptions& options, const Context& context) {
-  return plan_call(check_call(inputs, options), context).workspace_bytes;
-}
-
-void aggregate_forward(const AggregateInputs& inputs, const AggregateOptions& options,
-                       const View& output, Workspace workspace, const Context& context) {
-  run_once(check_call(inputs, options).bind_output(output), workspace, context);
-}
-
 AggregateForwardPlan aggregate_forward_plan(const AggregateInputs& inputs,
                                             const AggregateOptions& options,
                                             const Context& context) {
-  return forward_plan(inputs, options, context);
-}
-
-std::size_t aggregate_backward_workspace(const AggregateInputs& inputs,
-                                         const AggregateOptions& options,
-                                         const AggregateGradients& gradients,
-                                         const Context& context) {
-  return plan_call(check_call(inputs, options).want(gradients), context).workspace_bytes;
-}
-
-void aggregate_backward(const AggregateInputs& inputs, const AggregateOptions& options,
-                        const ConstView& grad_output, const AggregateGradients& gradients,
-                        Workspace workspace, const Context& context) {
-  run_once(check_call(inputs, options).want(gradients).bind_grad_output(grad_output), workspace,
-           context);
+  return forward_plan<AggregateInputs>(check_call(inputs, options), context);
 }
 
 AggregateBackwardPlan aggregate_backward_plan(const AggregateInputs& inputs,
@@ -128,34 +78,10 @@ AggregateBackwardPlan aggregate_backward_plan(const AggregateInputs& inputs,
   return backward_plan(inputs, options, gradients, context);
 }
 
-std::size_t attention_forward_workspace(const AttentionInputs& inputs,
-                                        const AttentionOptions& options, const Context& context) {
-  return plan_call(check_call(inputs, options), context).workspace_bytes;
-}
-
-void attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
-                       const View& output, Workspace workspace, const Context& context) {
-  run_once(check_call(inputs, options).bind_output(output), workspace, context);
-}
-
 AttentionForwardPlan attention_forward_plan(const AttentionInputs& inputs,
                                             const AttentionOptions& options,
                                             const Context& context) {
-  return forward_plan(inputs, options, context);
-}
-
-std::size_t attention_backward_workspace(const AttentionInputs& inputs,
-                                         const AttentionOptions& options,
-                                         const AttentionGradients& gradients,
-                                         const Context& context) {
-  return plan_call(check_call(inputs, options).want(gradients), context).workspace_bytes;
-}
-
-void attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
-                        const ConstView& grad_output, const AttentionGradients& gradients,
-                        Workspace workspace, const Context& context) {
-  run_once(check_call(inputs, options).want(gradients).bind_grad_output(grad_output), workspace,
-           context);
+  return forward_plan<AttentionInputs>(check_call(inputs, options), context);
 }
 
 AttentionBackwardPlan attention_backward_plan(const AttentionInputs& inputs,

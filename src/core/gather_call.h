@@ -32,6 +32,9 @@ class GatherCall {
     return replace_in_order(std::array{value, coordinates, weights}, alignment);
   }
 
+  // Attention's level sizes on the device, for a call that was planned with such.
+  void replace_level_sizes(const int64_t* sizes) { options_.device_spatial_shapes = sizes; }
+
   GatherCall& bind_output(const View& output);
   GatherCall& bind_grad_output(const ConstView& grad_output);
 

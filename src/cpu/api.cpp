@@ -5,8 +5,10 @@
 
 namespace deformkit::cpu {
 
-// No plan depends on an address, as the kernels load their vectors from any.
-constexpr int kPlannedAlignment = 1;
+static Context run_context(const Context& planned, const Executor& executor) {
+  return {planned.threads, executor.parallel_for ? executor.parallel_for : planned.parallel_for,
+          planned.isa};
+}
 
 }  // namespace deformkit::cpu
 

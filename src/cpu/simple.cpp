@@ -26,8 +26,8 @@ void run_alone(const Call& call, int threads) {
   const auto bytes = static_cast<std::size_t>(plan.workspace_bytes);
   const std::unique_ptr<std::byte[]> scratch(new (std::nothrow) std::byte[bytes]);
   if (!scratch) {
-    fail(call.op(), "the system cannot provide the ", plan.workspace_bytes,
-         " bytes of scratch that this call needs. Check the tensors' sizes.");
+    fail<OutOfMemory>(call.op(), "the system cannot provide the ", plan.workspace_bytes,
+                      " bytes of scratch that this call needs. Check the tensors' sizes.");
   }
   run_call(plan, call, {scratch.get(), bytes}, context);
 }

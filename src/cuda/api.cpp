@@ -5,12 +5,16 @@
 
 namespace deformkit::cuda {
 
-// A plan may read or write a tensor in place, 16 bytes at a time, if its address allows that.
-constexpr int kPlannedAlignment = kVectorBytes;
+static Context run_context(Context context, const Executor& executor) {
+  context.stream = executor.stream.value_or(context.stream);
+  return context;
+}
 
-// C++ programs multiply with cuBLAS, and leave all else to the planner.
+// C++ programs multiply with cuBLAS unless they bring their own, and leave all else to the planner.
 static ConvPlan plan_conv(const ConvCall& call, const Context& context) {
-  return plan_conv(call, ConvContext{context, cublas_multiplier(context.device)});
+  return plan_conv(call,
+                   ConvContext{context, context.multiply ? callers_multiplier(context)
+                                                         : cublas_multiplier(context.device)});
 }
 
 }  // namespace deformkit::cuda

@@ -18,6 +18,10 @@ add_executable(deformkit_cpu_tests
 deformkit_target_defaults(deformkit_cpu_tests)
 target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
                                                   Threads::Threads)
+# Instrumented frames are larger, and the sanitizers keep their own data on a thread's stack.
+if(NOT DEFORMKIT_SANITIZE)
+  target_sources(deformkit_cpu_tests PRIVATE runtime/stack_test.cpp)
+endif()
 add_test(NAME cpu COMMAND deformkit_cpu_tests)
 
 add_executable(deformkit_api_tests api_test.cpp)
@@ -25,6 +29,21 @@ deformkit_target_defaults(deformkit_api_tests)
 target_link_libraries(deformkit_api_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
                                                   Threads::Threads)
 add_test(NAME api COMMAND deformkit_api_tests)
+
+add_executable(deformkit_c_tests c_api_test.cpp)
+deformkit_target_defaults(deformkit_c_tests)
+target_link_libraries(deformkit_c_tests PRIVATE deformkit_c deformkit_test_support GTest::gtest_main
+                                                Threads::Threads)
+add_test(NAME c_api COMMAND deformkit_c_tests)
+
+if(DEFORMKIT_BUILD_TORCH)
+  foreach(order FIRST LAST)
+    add_library(deformkit_dlpack_${order} OBJECT dlpack_test.cpp)
+    deformkit_target_defaults(deformkit_dlpack_${order})
+    target_compile_definitions(deformkit_dlpack_${order} PRIVATE DLPACK_${order})
+    target_include_directories(deformkit_dlpack_${order} SYSTEM PRIVATE ${torch_include_dir})
+  endforeach()
+endif()
 
 add_executable(deformkit_example ../../examples/cpp/find_shift.cpp)
 deformkit_target_defaults(deformkit_example)

@@ -33,20 +33,22 @@ struct Call {
   ConstView grad_output = problem.grad_output.view();
   ConvGradients gradients = results.gradients();
   cpu::Context context;
-  HostileWorkspace memory{std::max(cpu::conv_forward_workspace(inputs, options, {}),
-                                   cpu::conv_backward_workspace(inputs, options, gradients, {}))};
-  Workspace workspace = memory.get();
-
-  void forward() const { cpu::conv_forward(inputs, options, output, workspace, context); }
-  void backward() const {
-    cpu::conv_backward(inputs, options, grad_output, gradients, workspace, context);
-  }
-  void simple_forward() const { cpu::conv_forward(inputs, options, output); }
-  void simple_backward() const { cpu::conv_backward(inputs, options, grad_output, gradients); }
-
   // Made before the call is spoilt.
   ConvForwardPlan forward_plan = cpu::conv_forward_plan(inputs, options, context);
   ConvBackwardPlan backward_plan = cpu::conv_backward_plan(inputs, options, gradients, context);
+  HostileWorkspace memory{
+      std::max(forward_plan.workspace_bytes(), backward_plan.workspace_bytes())};
+  Workspace workspace = memory.get();
+
+  void forward() const {
+    cpu::conv_forward_plan(inputs, options, context).run(inputs, output, workspace);
+  }
+  void backward() const {
+    cpu::conv_backward_plan(inputs, options, gradients, context)
+        .run(inputs, grad_output, gradients, workspace);
+  }
+  void simple_forward() const { cpu::conv_forward(inputs, options, output); }
+  void simple_backward() const { cpu::conv_backward(inputs, options, grad_output, gradients); }
   void planned_forward() const { forward_plan.run(inputs, output, workspace); }
   void planned_backward() const { backward_plan.run(inputs, grad_output, gradients, workspace); }
 };
@@ -106,12 +108,10 @@ TEST(Api, RefusesNullAndMisalignedData) {
 TEST(Api, RefusesAWorkspaceThatIsMissingOrOneByteShort) {
   expect_refusal(kWithContext, "workspace has 0 bytes",
                  [](Call& c) { c.workspace.data = nullptr; });
-  expect_refusal({&Call::forward}, "but this call needs", [](Call& c) {
-    c.workspace.bytes = cpu::conv_forward_workspace(c.inputs, c.options, c.context) - 1;
-  });
-  expect_refusal({&Call::backward}, "but this call needs", [](Call& c) {
-    c.workspace.bytes = cpu::conv_backward_workspace(c.inputs, c.options, c.gradients, {}) - 1;
-  });
+  expect_refusal({&Call::forward}, "but this call needs",
+                 [](Call& c) { c.workspace.bytes = c.forward_plan.workspace_bytes() - 1; });
+  expect_refusal({&Call::backward}, "but this call needs",
+                 [](Call& c) { c.workspace.bytes = c.backward_plan.workspace_bytes() - 1; });
 }
 
 TEST(Api, StaysInsideAWorkspaceAtAnyAlignment) {
@@ -154,11 +154,6 @@ TEST(Api, RefusesAContextThatCannotRun) {
                [&] { cpu::conv_forward(call.inputs, call.options, call.output, -1); });
 }
 
-TEST(Api, KnowsTheBaselineByItsReleasedNames) {
-  EXPECT_EQ(cpu::Isa::kPortable, cpu::Isa::kBaseline);
-  EXPECT_STREQ(cpu::isa_name(cpu::Isa::kPortable), "portable");
-}
-
 TEST(Api, RefusesUninitialisedViewsAndOptions) {
   expect_refusal(kAll, "weight must have 4 dimensions", [](Call& c) { c.inputs.weight = {}; });
   expect_refusal(kAll, "but has 1000", [](Call& c) { c.inputs.input.sizes.rank = 1000; });
@@ -183,9 +178,9 @@ TEST(Api, RefusesSizesAndStridesThatOverflow) {
 
 TEST(Api, PlansWithoutAnyMemory) {
   Call call;
-  const std::size_t bytes = cpu::conv_forward_workspace(call.inputs, call.options, {});
   call.inputs.input.data = call.inputs.offset.data = call.inputs.weight.data = nullptr;
-  EXPECT_EQ(cpu::conv_forward_workspace(call.inputs, call.options, {}), bytes);
+  EXPECT_EQ(cpu::conv_forward_plan(call.inputs, call.options, {}).workspace_bytes(),
+            call.forward_plan.workspace_bytes());
   EXPECT_EQ(conv_output_sizes(call.inputs, call.options).values, call.output.sizes.values);
 }
 
@@ -251,6 +246,46 @@ TEST(Plans, RefuseViewsThatDoNotFit) {
                  [](Call& c) { c.gradients.weight.reset(); });
 }
 
+TEST(Plans, TakeAThreadPoolForOneRun) {
+  const ConvProblem problem = problem_of_size(32, 26);
+  int planned_phases = 0;
+  int own_phases = 0;
+  const auto counting = [](int& phases) {
+    return [&phases](int jobs, const std::function<void(int)>& job) {
+      ++phases;
+      last_job_first(jobs, job);
+    };
+  };
+  const auto plan =
+      cpu::conv_forward_plan(problem.inputs(), problem.options, {3, counting(planned_phases)});
+  HostileWorkspace memory(plan.workspace_bytes());
+  ConvResults results(problem);
+  plan.run(problem.inputs(), results.output.view(), memory.get(), {counting(own_phases)});
+  EXPECT_GT(own_phases, 0);
+  EXPECT_EQ(planned_phases, 0);
+  plan.run(problem.inputs(), results.output.view(), memory.get());
+  EXPECT_EQ(planned_phases, own_phases);
+}
+
+TEST(Plans, PackAConstantWeightOnce) {
+  Call call;
+  call.backward();
+  const auto plan = cpu::conv_forward_plan(call.inputs, call.options, {}, Weight::kConstant);
+  // Against the rule, to show that a run does not pack it again.
+  const std::vector<double> weights = call.problem.weight.values();
+  call.problem.weight.assign(std::vector<double>(weights.size()));
+  plan.run(call.inputs, call.output, HostileWorkspace(plan.workspace_bytes()).get());
+  call.problem.weight.assign(weights);
+  EXPECT_EQ(find_mismatch(call.problem, call.results), "");
+
+  const Call other;
+  expect_error("weight is not at the address of the constant weight",
+               [&] { plan.run(other.inputs, call.output, call.workspace); });
+  call.inputs.weight.data = nullptr;
+  expect_error("the constant weight has shape (5, 4, 3, 3) but no memory",
+               [&] { cpu::conv_forward_plan(call.inputs, call.options, {}, Weight::kConstant); });
+}
+
 TEST(Plans, KeepTheAlignmentThatTheyWereMadeFor) {
   const Call call;
   const ConvInputs& aligned = call.inputs;
@@ -261,7 +296,7 @@ TEST(Plans, KeepTheAlignmentThatTheyWereMadeFor) {
   EXPECT_NO_THROW(ConvCall(shifted, call.options).replace(aligned, 8));
 }
 
-TEST(SimpleCalls, GiveTheBitsOfTheWorkspaceCallsEvenFromConcurrentThreads) {
+TEST(SimpleCalls, GiveTheBitsOfThePlansEvenFromConcurrentThreads) {
   const ConvProblem problem = problem_of_size(32, 26);
   const ConvInputs inputs = problem.inputs();
   const ConstView grad_output = problem.grad_output.view();
@@ -273,12 +308,12 @@ TEST(SimpleCalls, GiveTheBitsOfTheWorkspaceCallsEvenFromConcurrentThreads) {
                                  last_job_first(jobs, job);
                                }};
     ConvResults expected(problem);
-    HostileWorkspace memory(
-        cpu::conv_forward_workspace(inputs, problem.options, context) +
-        cpu::conv_backward_workspace(inputs, problem.options, expected.gradients(), context));
-    cpu::conv_forward(inputs, problem.options, expected.output.view(), memory.get(), context);
-    cpu::conv_backward(inputs, problem.options, grad_output, expected.gradients(), memory.get(),
-                       context);
+    const auto forward = cpu::conv_forward_plan(inputs, problem.options, context);
+    const auto backward =
+        cpu::conv_backward_plan(inputs, problem.options, expected.gradients(), context);
+    HostileWorkspace memory(forward.workspace_bytes() + backward.workspace_bytes());
+    forward.run(inputs, expected.output.view(), memory.get());
+    backward.run(inputs, grad_output, expected.gradients(), memory.get());
     ASSERT_EQ(phases > 0, context.threads > 1) << "the case is too small to need threads";
 
     on_real_threads(3, [&](int /*caller*/) {

@@ -34,7 +34,13 @@ add_library(deformkit_emulated_cuda STATIC ${deformkit_cuda_sources})
 deformkit_target_defaults(deformkit_emulated_cuda)
 target_link_libraries(deformkit_emulated_cuda PUBLIC deformkit deformkit_emulator)
 
+deformkit_add_c_library(deformkit_c_emulated SHARED cuda.cpp)
+target_link_libraries(deformkit_c_emulated PRIVATE deformkit_emulated_cuda)
+
+# The C API's objects are linked in, so that they and the tests share one emulator.
 add_executable(deformkit_cuda_tests
+  $<TARGET_OBJECTS:deformkit_c_emulated>
+  c_api_test.cpp
   conv_kernels_test.cpp
   conv_launch_test.cpp
   emulator_test.cpp

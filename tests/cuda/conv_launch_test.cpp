@@ -33,21 +33,22 @@ struct Layer {
   ConvOptions options() const {
     return {.padding_begin = {kernel / 2, kernel / 2}, .padding_end = {kernel / 2, kernel / 2}};
   }
-  std::size_t forward_bytes(DType dtype, const cuda::Context& context) const {
-    return cuda::conv_forward_workspace(inputs(dtype), options(), context);
+  ConvForwardPlan forward_plan(DType dtype, const cuda::Context& context) const {
+    return cuda::conv_forward_plan(inputs(dtype), options(), context);
   }
-  std::size_t backward_bytes(DType dtype, const cuda::Context& context) const {
-    return cuda::conv_backward_workspace(inputs(dtype), options(), gradients(dtype), context);
+  ConvBackwardPlan backward_plan(DType dtype, const cuda::Context& context) const {
+    return cuda::conv_backward_plan(inputs(dtype), options(), gradients(dtype), context);
   }
 
   // As in a graph capture, nothing runs, so the host code must not touch the tensors.
-  void record(DType dtype, const cuda::Context& context) const {
+  void record(DType dtype, const cuda::Context& context, const Executor& executor = {}) const {
     emulator::machine().last_blocks = 0;
     void* scratch = output(dtype).data;
-    cuda::conv_forward(inputs(dtype), options(), output(dtype),
-                       {scratch, forward_bytes(dtype, context)}, context);
-    cuda::conv_backward(inputs(dtype), options(), output(dtype), gradients(dtype),
-                        {scratch, backward_bytes(dtype, context)}, context);
+    const auto forward = forward_plan(dtype, context);
+    const auto backward = backward_plan(dtype, context);
+    forward.run(inputs(dtype), output(dtype), {scratch, forward.workspace_bytes()}, executor);
+    backward.run(inputs(dtype), output(dtype), gradients(dtype),
+                 {scratch, backward.workspace_bytes()}, executor);
   }
 };
 
@@ -140,8 +141,10 @@ TEST_P(CudaPlans, ScratchDoesNotGrowWithTheBatch) {
     const int64_t image = 4 * larger(layer.channels, layer.outputs) * layer.size * layer.size;
     const int64_t weights = 4 * layer.channels / layer.groups * layer.outputs * 9;
     for (layer.batch = 1; layer.batch < 100000; layer.batch = layer.batch * 3 + 1) {
-      EXPECT_LE(layer.forward_bytes(DType::kFloat32, {}), image + weights + gpu_share);
-      EXPECT_LE(layer.backward_bytes(DType::kFloat32, {}), 3 * image + 2 * weights + gpu_share);
+      EXPECT_LE(layer.forward_plan(DType::kFloat32, {}).workspace_bytes(),
+                image + weights + gpu_share);
+      EXPECT_LE(layer.backward_plan(DType::kFloat32, {}).workspace_bytes(),
+                3 * image + 2 * weights + gpu_share);
     }
   }
 }
@@ -160,12 +163,14 @@ TEST(CudaLaunches, GoToTheCallersStreamAndDevice) {
     EXPECT_EQ(cuda::current_device().capability, index == 0 ? 90 : 75);
     for (const Layer& layer : {kDense, kDepthwise, kPairs}) {
       layer.record(DType::kFloat16, {.stream = stream, .deterministic = true});
+      layer.record(DType::kFloat16, {.deterministic = true}, {.stream = stream});
     }
     EXPECT_GT(machine.count("memset"), 0);
     for (const emulator::Launch& launch : machine.launches) {
       EXPECT_TRUE(launch.stream == stream && launch.device == index) << launch.name;
     }
   }
+  EXPECT_EQ(machine.device_selections, 1) << "the first GPU was current already";
 }
 
 TEST(CudaLaunches, RaiseEveryFailure) {
@@ -191,11 +196,11 @@ TEST(CudaLaunches, RefuseASmallWorkspaceOrAnEmptyDeviceBeforeAnyWork) {
   const DType dtype = DType::kFloat32;
   const auto forward = [&](std::size_t bytes, const cuda::Context& context) {
     return error_of([&] {
-      cuda::conv_forward(kDense.inputs(dtype), kDense.options(), kDense.output(dtype),
-                         {kDense.output(dtype).data, bytes}, context);
+      kDense.forward_plan(dtype, context)
+          .run(kDense.inputs(dtype), kDense.output(dtype), {kDense.output(dtype).data, bytes});
     });
   };
-  EXPECT_CONTAINS(forward(kDense.forward_bytes(dtype, {}) - 1, {}), "workspace");
+  EXPECT_CONTAINS(forward(kDense.forward_plan(dtype, {}).workspace_bytes() - 1, {}), "workspace");
   EXPECT_CONTAINS(forward(1 << 30, {.device = {}}), "context.device must describe a GPU");
   EXPECT_TRUE(emulator::machine().launches.empty());
 }
@@ -215,11 +220,15 @@ TEST(CudaLaunches, APlanRefusesAnAddressThatItCannotReadInPlace) {
 TEST(CudaDevice, NamesTheCauseAndCureWhenItCannotRun) {
   emulator::reset_machine(emulator::kRtx4090).has_code = false;
   EXPECT_CONTAINS(error_of(cuda::current_device), "TORCH_CUDA_ARCH_LIST=8.9");
+  emulator::machine().misses_symbol = true;
+  EXPECT_THROW(cuda::current_device(), cuda::Unsupported);
   emulator::reset_machine().driver_version = 12040;
   EXPECT_CONTAINS(error_of(cuda::current_device),
                   "built with CUDA 13.0 but the NVIDIA driver supports only CUDA 12.4");
   emulator::reset_machine().driver_version = 0;
   EXPECT_CONTAINS(error_of(cuda::current_device), "no NVIDIA driver");
+  emulator::reset_machine().gpus.clear();
+  EXPECT_CONTAINS(error_of(cuda::current_device), "no GPU is visible");
 }
 
 // A long sequence that is zero except for its last pixels, which hold a small tensor.
@@ -300,16 +309,13 @@ void check_long_sequence(int64_t length, int64_t groups, bool channels_last,
                           mask.view()};
   const ConvGradients gradients{
       .input = grad_input.view(), .offset = grad_offset.view(), .mask = grad_mask.view()};
-  const std::size_t bytes =
-      std::max(cuda::conv_forward_workspace(inputs, problem.options, {}),
-               cuda::conv_backward_workspace(inputs, problem.options, gradients, {}));
+  const auto forward = cuda::conv_forward_plan(inputs, problem.options, {});
+  const auto backward = cuda::conv_backward_plan(inputs, problem.options, gradients, {});
+  const std::size_t bytes = std::max(forward.workspace_bytes(), backward.workspace_bytes());
   const Mapping scratch(bytes, true);
+  run_the_end(gpu, [&] { forward.run(inputs, output.view(), {scratch.data(), bytes}); });
   run_the_end(gpu, [&] {
-    cuda::conv_forward(inputs, problem.options, output.view(), {scratch.data(), bytes}, {});
-  });
-  run_the_end(gpu, [&] {
-    cuda::conv_backward(inputs, problem.options, grad_output.view(), gradients,
-                        {scratch.data(), bytes}, {});
+    backward.run(inputs, grad_output.view(), gradients, {scratch.data(), bytes});
   });
   output.copy_tail_to(results.output);
   grad_input.copy_tail_to(*results.grad_input);

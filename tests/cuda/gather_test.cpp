@@ -166,10 +166,8 @@ TEST(CudaGatherLaunch, TheFarEndOfTensorsBeyond32Bits) {
   emulator::reset_machine().last_blocks = 1;
   const AggregateInputs inputs{view(input, 4), view(offset, 2), view(mask, 1)};
   const AggregateOptions options{.kernel_size = {1, 1}};
-  const cuda::Context context;
-  cuda::aggregate_forward(
-      inputs, options, view(output, 4),
-      DeviceWorkspace(cuda::aggregate_forward_workspace(inputs, options, context)).get(), context);
+  const auto plan = cuda::aggregate_forward_plan(inputs, options, {});
+  plan.run(inputs, view(output, 4), DeviceWorkspace(plan.workspace_bytes()).get());
   EXPECT_EQ(end(output, 4)[-1], 3 * (0.75 * 8 + 0.25 * 4));
 }
 

@@ -9,10 +9,12 @@ add_test(NAME installed_package
                  -DHAS_CUDA=$<TARGET_EXISTS:deformkit_cuda_kernels>
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/use_installed.cmake)
 
-foreach(library deformkit_cpu deformkit_cuda)
+set(c_header ${PROJECT_SOURCE_DIR}/include/deformkit/c_api.h)
+foreach(library deformkit_c deformkit_cpu deformkit_cuda)
   if(TARGET ${library} AND NOT APPLE)
     add_test(NAME exports_of_${library}
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:${library}>
+                     -DHEADER=$<$<STREQUAL:${library},deformkit_c>:${c_header}>
                      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
   endif()
 endforeach()

@@ -19,6 +19,7 @@ LIBRARIES = {
     WINDOWS: ["libdeformkit_cpu.dll"],
     MACOS: ["libdeformkit_cpu.dylib"],
 }
+C_LIBRARIES = {platform: names[0].replace("_cpu", "_c") for platform, names in LIBRARIES.items()}
 SYSTEM_LIBRARIES = re.compile(
     r"lib(c|m|dl|rt|pthread|gcc_s)\.so\.\d|ld-linux.*|/usr/lib/libSystem\.B\.dylib"
     r"|KERNEL32\.dll|api-ms-win-crt-.*"
@@ -45,7 +46,8 @@ def test_a_wheel_holds_the_package_and_its_libraries_and_needs_only_pytorch(plat
         names = {name for name in wheel.namelist() if not name.endswith("/")}
         (metadata,) = (wheel.read(name).decode() for name in names if name.endswith("/METADATA"))
     sources = output_of("git", "-C", ROOT / "python", "ls-files", "-co", "--exclude-standard")
-    expected = {*sources.split(), *(f"deformkit/{name}" for name in LIBRARIES[platform])}
+    libraries = [*LIBRARIES[platform], C_LIBRARIES[platform]]
+    expected = {*sources.split(), *(f"deformkit/{name}" for name in libraries)}
     assert {name for name in names if ".dist-info/" not in name} == expected
     licences = {Path(name).name for name in names if ".dist-info/licenses/" in name}
     assert licences == {"LICENSE", "THIRD-PARTY-NOTICES.txt"}
@@ -102,6 +104,16 @@ def exports(library):
         return find_lines(r"Name: (\S+)", "llvm-readobj", "--coff-exports", library)
     table = "--dynamic" if library.suffix == ".so" else "--extern-only"
     return find_lines(r" T (\w+)", "llvm-nm", "--no-sort", table, library)
+
+
+@pytest.mark.parametrize("platform", LIBRARIES)
+def test_the_c_library_exports_its_api_and_needs_only_the_system(platform, tmp_path):
+    with zipfile.ZipFile(wheel_for(platform)) as wheel:
+        library = Path(wheel.extract(f"deformkit/{C_LIBRARIES[platform]}", tmp_path))
+    header = (ROOT / "include/deformkit/c_api.h").read_text()
+    exported = {name.lstrip("_") for name in exports(library)}
+    assert set(re.findall(r"(deformkit_\w+)\(", header)) <= exported
+    assert all(SYSTEM_LIBRARIES.fullmatch(name) for name in needed_libraries(library))
 
 
 @pytest.mark.parametrize("release", ["oldest", "newest"])

@@ -14,5 +14,8 @@ file(REMOVE_RECURSE ${WORK})
 run(${CMAKE_COMMAND} --install ${BUILD} --component cpp --prefix ${WORK}/installed)
 file(RENAME ${WORK}/installed ${WORK}/moved)
 
+build_and_run(${SOURCE}/examples/c train_filter "-DCMAKE_C_FLAGS=-Wall -Wextra -Wpedantic -Werror")
 build_and_run(${SOURCE}/examples/cpp find_shift)
-build_and_run(${CMAKE_CURRENT_LIST_DIR}/docs snippets -DDOCS=${SOURCE}/docs -DHAS_CUDA=${HAS_CUDA})
+build_and_run(${CMAKE_CURRENT_LIST_DIR}/docs cpp_snippets -DDOCS=${SOURCE}/docs
+              -DHAS_CUDA=${HAS_CUDA})
+run(${WORK}/cpp_snippets/c_snippets)

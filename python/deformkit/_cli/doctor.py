@@ -77,7 +77,7 @@ def _self_test(device: str) -> _Finding:
             topic, str(error), f"If the device is busy or full, free it. If not: {report}"
         )
     if mismatch and device == "cpu":
-        return _Finding(topic, mismatch, f"{report} Until then, try DEFORMKIT_CPU_ISA=portable.")
+        return _Finding(topic, mismatch, f"{report} Until then, try DEFORMKIT_CPU_ISA=baseline.")
     if mismatch:
         return _Finding(
             topic, mismatch, f"{report} Until then, do not trust this device's results."

@@ -1,6 +1,7 @@
 #include "cpu/conv/driver.h"
 
 #include <algorithm>
+#include <new>
 
 #include "cpu/conv/kernels.h"
 #include "cpu/runtime/dispatch.h"
@@ -85,22 +86,25 @@ void run_rounds(const Scheduler& scheduler, const ConvKernels& kernels, const Ba
   }
 }
 
-void run_pass(const ForwardPlan& plan, const ConvCall& call, Workspace workspace,
-              const ParallelFor& parallel_for) {
+void run_forward(const ForwardPlan& plan, std::byte* packed_weights, const ConvCall& call,
+                 Workspace workspace, const ParallelFor& parallel_for) {
   const ConvInputs& inputs = call.inputs();
   const ConvKernels& kernels = kernels_for(plan);
   ForwardJob job{make_job(inputs, workspace), &plan, weight_tensor(inputs.bias),
-                 PixelTensor(call.output())};
+                 PixelTensor(call.output()), packed_weights};
+  const bool packs = plan.weight != Weight::kConstant;
+  if (packs) job.packed_weights = job.workspace + plan.regions.weights;
   const Scheduler scheduler(parallel_for, plan.workers, job.workspace + plan.regions.scheduler);
   for (int64_t image = 0; image < plan.shape.batch; image += plan.staged.images) {
     job.images = chunk_at(plan, image);
-    run_copies(scheduler, job, kernels.stage_forward, kernels.pack_forward_weights, image == 0);
+    run_copies(scheduler, job, kernels.stage_forward, kernels.pack_forward_weights,
+               packs && image == 0);
     run_tiles(scheduler, kernels, job);
   }
 }
 
-void run_pass(const BackwardPlan& plan, const ConvCall& call, Workspace workspace,
-              const ParallelFor& parallel_for) {
+void run_backward(const BackwardPlan& plan, const ConvCall& call, Workspace workspace,
+                  const ParallelFor& parallel_for) {
   const ConvGradients& gradients = call.gradients();
   const ConvKernels& kernels = kernels_for(plan);
   BackwardJob job{make_job(call.inputs(), workspace), &plan,
@@ -121,13 +125,35 @@ void run_pass(const BackwardPlan& plan, const ConvCall& call, Workspace workspac
   if (plan.wanted.bias) kernels.write_grad_bias(job);
 }
 
+std::shared_ptr<std::byte> allocate_packed_weights(const char* op, int64_t bytes) {
+  static constexpr std::align_val_t kAlignment{kCacheLine};
+  void* memory = ::operator new(static_cast<std::size_t>(bytes), kAlignment, std::nothrow);
+  if (memory == nullptr) {
+    fail<OutOfMemory>(op, "the system cannot provide the ", bytes,
+                      " bytes that the packed weight needs. Check the weight's sizes.");
+  }
+  return {static_cast<std::byte*>(memory), [](void* at) { ::operator delete(at, kAlignment); }};
+}
+
 }  // namespace
+
+ConvCallPlan::ConvCallPlan(const ForwardPlan& plan, const ConvCall& call)
+    : pass(plan), workspace_bytes(plan.workspace_bytes) {
+  if (plan.weight != Weight::kConstant) return;
+  packed_weights =
+      allocate_packed_weights(call.op(), plan.forward_weight_elements() * plan.real_bytes);
+  const ForwardJob job{
+      {.weight = weight_tensor(call.inputs().weight)}, &plan, {}, {}, packed_weights.get()};
+  const ConvKernels& kernels = kernels_for(plan);
+  const int64_t tasks = plan.weight_tasks();
+  for (int64_t task = 0; task < tasks; ++task) kernels.pack_forward_weights(job, task);
+}
 
 ConvCallPlan plan_conv(const ConvCall& call, const Context& context) {
   const Machine machine = this_machine(call.op(), context);
   const std::optional<WantedGradients>& wanted = call.wanted();
   return wanted ? ConvCallPlan(plan_backward(call.shape(), *wanted, machine))
-                : ConvCallPlan(plan_forward(call.shape(), machine));
+                : ConvCallPlan(plan_forward(call.shape(), machine, {}, call.weight()), call);
 }
 
 std::string describe(const ConvCallPlan& plan) {
@@ -136,8 +162,10 @@ std::string describe(const ConvCallPlan& plan) {
 
 void run_conv(const ConvCallPlan& plan, const ConvCall& call, Workspace workspace,
               const Context& context) {
-  std::visit([&](const auto& pass) { run_pass(pass, call, workspace, context.parallel_for); },
-             plan.pass);
+  if (const auto* forward = std::get_if<ForwardPlan>(&plan.pass)) {
+    return run_forward(*forward, plan.packed_weights.get(), call, workspace, context.parallel_for);
+  }
+  run_backward(std::get<BackwardPlan>(plan.pass), call, workspace, context.parallel_for);
 }
 
 }  // namespace deformkit::cpu

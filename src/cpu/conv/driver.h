@@ -2,6 +2,7 @@
 // and the next phase starts when they are all done.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <variant>
 
@@ -14,9 +15,13 @@ namespace deformkit::cpu {
 struct ConvCallPlan {
   std::variant<ForwardPlan, BackwardPlan> pass;
   int64_t workspace_bytes;
+  // A constant weight, as the forward pass packs it.
+  std::shared_ptr<std::byte> packed_weights;
 
-  template <class PassPlan>
-  explicit ConvCallPlan(const PassPlan& plan) : pass(plan), workspace_bytes(plan.workspace_bytes) {}
+  // Packs the call's weight, if the plan is for a constant one.
+  ConvCallPlan(const ForwardPlan& plan, const ConvCall& call);
+  explicit ConvCallPlan(const BackwardPlan& plan)
+      : pass(plan), workspace_bytes(plan.workspace_bytes) {}
 };
 
 ConvCallPlan plan_conv(const ConvCall& call, const Context& context);

@@ -85,9 +85,9 @@ ForwardTask ForwardTasks::at(int64_t index) const {
                  modulo(part, plan_.output_parts()))};
 }
 
-ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
-                         std::optional<Route> route) {
-  ForwardPlan plan{planning::start(shape, machine, planning::Pass::kForward, route)};
+ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine, std::optional<Route> route,
+                         Weight weight) {
+  ForwardPlan plan{planning::start(shape, machine, planning::Pass::kForward, route, weight)};
   split_channels(plan);
   const bool dense = plan.channels.product_kind() == ProductKind::kDense;
   planning::choose_tile(plan, dense ? plan.resident_steps : kLanewisePanelDepth, plan.part_outputs);
@@ -98,7 +98,7 @@ ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
   WorkspaceLayout layout;
   WorkspaceLayout worker;
   planning::reserve_shared(plan, layout, worker, plan.staged.plane_positions,
-                           plan.forward_weight_elements());
+                           weight == Weight::kConstant ? 0 : plan.forward_weight_elements());
   plan.bias_region = worker.add({round_up(plan.tile_outputs, plan.lanes), plan.real_bytes}).start;
   planning::reserve_workers(plan, layout, worker);
   planning::check_workspace_size(plan);

@@ -32,6 +32,7 @@ struct ForwardJob : ConvJob {
   const ForwardPlan* plan;
   WeightTensor bias;
   PixelTensor output;
+  std::byte* packed_weights;  // In the workspace, or the plan's own if the weight is constant.
 };
 
 struct BackwardJob : ConvJob {

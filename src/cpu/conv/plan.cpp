@@ -116,6 +116,7 @@ Route best_route(const ConvPlan& plan, planning::Pass pass) {
   const bool forward = pass == planning::Pass::kForward;
   const bool few_outputs =
       forward && 4 * shape.group_outputs() <= plan.lanes && shape.group_inputs() >= plan.lanes;
+  if (plan.weight == Weight::kConstant) return few_outputs ? Route::kUnpacked : Route::kPacked;
   const bool few_pixels =
       pixels <= 2 * kTileUnit && pixels * (forward ? 12 : 4) <= shape.group_inputs() * shape.taps();
   const bool by_output = forward && !can_pair(plan) && suits_tile_by_output(plan);
@@ -236,10 +237,10 @@ StripCost strip_cost(const ConvPlan& plan) {
 }
 
 ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
-               std::optional<Route> forced) {
+               std::optional<Route> forced, Weight weight) {
   const double work = pass == Pass::kForward ? 1 : 3;
   const int64_t plane_sets = pass == Pass::kForward ? 1 : 2;
-  ConvPlan plan{.shape = shape, .machine = machine};
+  ConvPlan plan{.shape = shape, .machine = machine, .weight = weight};
   plan.real_bytes = shape.dtype == DType::kFloat64 ? 8 : 4;
   plan.lanes = vector_bytes(machine.isa) / plan.real_bytes;
   plan.microtile_lanes = plan.lanes * microtile_vectors(machine.isa);
@@ -323,6 +324,7 @@ void check_workspace_size(const ConvPlan& plan) {
 std::string describe(const ConvPlan& plan, const std::string& tasks) {
   const Strip strip = plan.channels.strip(0);
   const char* arithmetic = plan.real_bytes == 8 ? "float64" : "float32";
+  const bool packed_once = plan.weight == Weight::kConstant && plan.route != Route::kUnpacked;
   return concat(kernel_name(plan), " kernel, ", isa_name(plan.machine.isa), ", ",
                 plan.bf16_dot ? "bfloat16 dot products" : arithmetic, ", ", plan.workers, " of ",
                 plan.machine.threads, " threads\n  because ", reason(plan), "\n  tile: up to ",
@@ -331,7 +333,8 @@ std::string describe(const ConvPlan& plan, const std::string& tasks) {
                 " KiB)\n  channels: ", plan.channels.strips(), " x ", strip.runs * strip.lanes,
                 ", sampled ", smaller(strip.lanes, kWidestBlock), " at a time\n  tasks: ", tasks,
                 ", for ", plan.staged.images, plan.staged.images == 1 ? " image" : " images",
-                " at a time\n  scratch: ", ceil_div(plan.workspace_bytes, kKiB), " KiB");
+                " at a time\n  scratch: ", ceil_div(plan.workspace_bytes, kKiB), " KiB",
+                packed_once ? "\n  weights: packed once" : "");
 }
 
 }  // namespace planning

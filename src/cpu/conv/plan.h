@@ -58,6 +58,8 @@ inline constexpr int64_t kUnpackedRows = 24;
 struct ConvPlan {
   ConvShape shape;
   Machine machine;
+  // A constant weight is packed when the plan is made, and has no region in the workspace.
+  Weight weight = Weight::kVariable;
   Route route = Route::kPacked;
   ChannelLayout channels;
   StagedLayout staged;
@@ -238,7 +240,7 @@ struct SpilledSample {
 // Both throw Error if the workspace would exceed kSizeLimit. Tests give a `route`, which is then
 // taken wherever it can serve the shape, however slowly.
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine,
-                         std::optional<Route> route = {});
+                         std::optional<Route> route = {}, Weight weight = Weight::kVariable);
 BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
                            const Machine& machine, std::optional<Route> route = {});
 
@@ -259,7 +261,7 @@ enum class Pass { kForward, kBackward };
 
 // Makes the choices that do not depend on the tasks, with the largest strips.
 ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
-               std::optional<Route> forced);
+               std::optional<Route> forced, Weight weight = Weight::kVariable);
 
 // Sets the table, panel and tile sizes, for a tile of a group's `outputs`. Only Route::kPacked
 // takes the `panel_depth` that is given.

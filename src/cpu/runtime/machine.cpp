@@ -43,7 +43,7 @@ Machine detect_machine() {
 const char* isa_name(Isa isa) {
   switch (isa) {
     case Isa::kBaseline:
-      return "portable";  // Programs and DEFORMKIT_CPU_ISA know it by this name.
+      return "baseline";
     case Isa::kNeon:
       return "neon";
     case Isa::kAvx2:

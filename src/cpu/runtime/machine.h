@@ -13,6 +13,9 @@ inline constexpr int64_t kMiB = 1024 * kKiB;
 // Regions start on a cache line, so that no two workers write to the same one.
 using WorkspaceLayout = BasicWorkspaceLayout<kCacheLine>;
 
+// No plan depends on an address, as the kernels load their vectors from any.
+inline constexpr int kPlannedAlignment = 1;
+
 constexpr int vector_bytes(Isa isa) {
   if (isa == Isa::kAvx512) return 64;
   return isa == Isa::kAvx2 ? 32 : 16;

@@ -17,7 +17,7 @@ namespace {
 
 void check_cublas(const Queue& queue, const char* action, cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
-  fail(queue.op, "cuBLAS error in ", action, ": ", cublasGetStatusString(status), ".");
+  fail<RunFailure>(queue.op, "cuBLAS error in ", action, ": ", cublasGetStatusString(status), ".");
 }
 
 // A handle of the current device, which no other thread has meanwhile: it holds a stream and a
@@ -72,17 +72,15 @@ cudaDataType_t data_type(DType dtype) {
 }
 
 // cuBLAS itself turns TF32 off under NVIDIA_TF32_OVERRIDE=0.
-cublasComputeType_t compute_type(DType dtype, const Context& context) {
-  if (dtype == DType::kFloat64) return CUBLAS_COMPUTE_64F;
-  const bool tf32 =
-      dtype == DType::kFloat32 && context.allow_tf32 && context.device.capability >= 80;
-  return tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+cublasComputeType_t compute_type(const Product& product) {
+  if (product.left.dtype == DType::kFloat64) return CUBLAS_COMPUTE_64F;
+  return product.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
 // cuBLAS reads matrices by columns, so it sees the transpose of a row-major one. The transposed
 // result is the product of the transposed operands, in the other order.
 void multiply(const Product& product, const Queue& queue, Workspace workspace) {
-  const auto& [left, right, result] = product;
+  const auto& [left, right, result, allow_tf32] = product;
   const auto by_rows = [](const ConstView& view) { return view.strides[2] == 1; };
   const auto operation = [&](const ConstView& view) {
     return by_rows(view) ? CUBLAS_OP_N : CUBLAS_OP_T;
@@ -100,14 +98,13 @@ void multiply(const Product& product, const Queue& queue, Workspace workspace) {
   check_cublas(queue, "setting the stream", cublasSetStream(handle, queue.context.stream));
   check_cublas(queue, "setting the workspace",
                cublasSetWorkspace(handle, workspace.data, workspace.bytes));
-  check_cublas(
-      queue, "a matrix product",
-      cublasGemmStridedBatchedEx_64(
-          handle, operation(right), operation(left), result.sizes[2], result.sizes[1],
-          left.sizes[2], one, right.data, data_type(right.dtype), leading(right), right.strides[0],
-          left.data, data_type(left.dtype), leading(left), left.strides[0], zero, result.data,
-          data_type(result.dtype), result.strides[1], result.strides[0], result.sizes[0],
-          compute_type(left.dtype, queue.context), CUBLAS_GEMM_DEFAULT));
+  check_cublas(queue, "a matrix product",
+               cublasGemmStridedBatchedEx_64(
+                   handle, operation(right), operation(left), result.sizes[2], result.sizes[1],
+                   left.sizes[2], one, right.data, data_type(right.dtype), leading(right),
+                   right.strides[0], left.data, data_type(left.dtype), leading(left),
+                   left.strides[0], zero, result.data, data_type(result.dtype), result.strides[1],
+                   result.strides[0], result.sizes[0], compute_type(product), CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace

@@ -91,6 +91,10 @@ class ConvDriver {
     }
   }
 
+  void pack_weight(char* to) const {
+    pack_pixels(queue_, filters(call_.inputs().weight), to, plan_.operand);
+  }
+
  private:
   char* address(Region region) const {
     return static_cast<char*>(WorkspaceLayout::address(workspace_, region));
@@ -134,8 +138,9 @@ class ConvDriver {
   void for_each_pass(Visit visit) const {
     const ConvInputs& inputs = call_.inputs();
     ConvPass pass{queue_, call_, plan_};
+    pass.weight = plan_.constant_weight.get();
     if (plan_.packed_weight.bytes > 0) {
-      pack_pixels(queue_, filters(inputs.weight), address(plan_.packed_weight), plan_.operand);
+      pack_weight(address(plan_.packed_weight));
       pass.weight = address(plan_.packed_weight);
     }
     for (int64_t index = 0; index * plan_.pass_images < shape_.batch; ++index) {
@@ -189,7 +194,7 @@ class ConvDriver {
 
   void multiply(const View& left, const View& right, const View& result) const {
     const Region region = plan_.multiplier_workspace;
-    plan_.multiplier.multiply({left, right, result}, queue_,
+    plan_.multiplier.multiply({left, right, result, plan_.tf32}, queue_,
                               {address(region), static_cast<std::size_t>(region.bytes)});
   }
 
@@ -244,6 +249,14 @@ class ConvDriver {
 };
 
 }  // namespace
+
+void pack_constant_weight(ConvPlan& plan, const ConvCall& call, const Context& context) {
+  const Queue queue{call.op(), context};
+  plan.constant_weight = allocate(queue, "the packed weight", plan.constant_weight_bytes);
+  ConvDriver(plan, call, {}, context).pack_weight(plan.constant_weight.get());
+  // Runs may come on any stream.
+  wait_for(queue);
+}
 
 void run_conv(const ConvPlan& plan, const ConvCall& call, Workspace workspace,
               const Context& context) {

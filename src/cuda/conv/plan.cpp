@@ -251,7 +251,12 @@ class ScratchPlanner {
 
   void plan_parameters() {
     if (plan_.packs() && reads_weight() && shape_.batch > 0) {
-      plan_.packed_weight = workspace_.add({packed_weight_elements(), operand_size_});
+      if (call_.weight() == Weight::kConstant) {
+        plan_.constant_weight_bytes = packed_weight_elements() * operand_size_;
+        check_workspace_size(call_.op(), plan_.constant_weight_bytes);
+      } else {
+        plan_.packed_weight = workspace_.add({packed_weight_elements(), operand_size_});
+      }
     }
     if (wanted_.weight) {
       plan_.weight_parts = weight_parts();
@@ -311,6 +316,7 @@ ConvPlan plan_conv(const ConvCall& call, const ConvContext& context) {
     lay_out_bundles(plan, call);
   }
   ScratchPlanner(plan, call, context).plan();
+  if (plan.constant_weight_bytes > 0) pack_constant_weight(plan, call, context);
   return plan;
 }
 
@@ -330,6 +336,7 @@ std::string describe(const ConvPlan& plan) {
   if (plan.input_sums.bytes > 0) {
     text += concat(", ", atomics_name(plan.accumulator, plan.vector_atomics));
   }
+  if (plan.constant_weight) text += ", weights packed once";
   if (plan.weight_parts > 1) text += concat(", weight gradient in ", plan.weight_parts, " parts");
   return concat(text, ", ", plan.pass_images, " images a pass, ", plan.workspace_bytes,
                 " bytes of scratch");

@@ -1,6 +1,7 @@
 // Decides how a convolution runs on a GPU. It needs no GPU, and no CUDA header.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -38,7 +39,7 @@ inline constexpr int kFusedPixels = 128;
 inline constexpr int kFusedOutputs = 128;
 inline constexpr int kFusedChannels = 64;
 
-// A Context, and what only the PyTorch library and the tests choose.
+// A Context, and what only the PyTorch library, the C API and the tests choose.
 struct ConvContext : Context {
   Multiplier multiplier;
   std::optional<Route> route;  // Taken wherever it can serve the layer.
@@ -46,6 +47,9 @@ struct ConvContext : Context {
   int64_t pass_images = 0;     // Likewise.
   bool widen_float16 = false;  // For a multiplier that cannot sum float16 operands in float32.
 };
+
+// So no compiler puts the multiplier into the base's tail padding.
+static_assert(alignof(Context) <= alignof(Multiplier));
 
 struct ConvPlan {
   Route route = Route::kColumns;
@@ -81,6 +85,10 @@ struct ConvPlan {
   bool vector_atomics = false;
   Multiplier multiplier;
 
+  // A constant weight is packed into memory of the plan's own, and then has no region below.
+  int64_t constant_weight_bytes = 0;
+  std::shared_ptr<char> constant_weight;
+
   Region packed_input;  // Empty if the input is read in place, or not at all.
   Region packed_weight;
   Region packed_grad_output;
@@ -104,7 +112,11 @@ inline bool wants_data_gradient(const WantedGradients& wanted) {
 // Whether the view is dense [image][pixel][channel] memory that starts on a vector.
 bool is_packed(const ConstView& view);
 
+// Only with a constant weight does it use the GPU, through `pack_constant_weight`.
 ConvPlan plan_conv(const ConvCall& call, const ConvContext& context);
+
+// Allocates and fills the plan's packed weight, and waits until that is done.
+void pack_constant_weight(ConvPlan& plan, const ConvCall& call, const Context& context);
 
 std::string describe(const ConvPlan& plan);
 

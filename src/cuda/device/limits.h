@@ -17,6 +17,9 @@ using WorkspaceLayout = BasicWorkspaceLayout<256>;  // Two cache lines, as cudaM
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kVectorBytes = 16;
 
+// A plan may read or write a tensor in place, a vector at a time, if its address allows that.
+inline constexpr int kPlannedAlignment = kVectorBytes;
+
 // The lanes that share a pixel or a query. With a vector each, they read a 128-byte cache line.
 inline constexpr int kMaxPixelLanes = 8;
 

@@ -52,7 +52,9 @@ void check_status(const char* op, const char* action, cudaError_t status) {
       status == cudaErrorCallRequiresNewerDriver) {
     check_driver();
   }
-  fail(op, "CUDA error in ", action, ": ", cause, ".");
+  if (status == cudaErrorNoDevice)
+    throw Unsupported("no GPU is visible: check CUDA_VISIBLE_DEVICES");
+  fail<RunFailure>(op, "CUDA error in ", action, ": ", cause, ".");
 }
 
 void check_block(const Queue& queue, const char* kernel, int threads, int64_t shared_bytes) {
@@ -72,14 +74,51 @@ void clear(const Queue& queue, void* data, int64_t bytes) {
                cudaMemsetAsync(data, 0, static_cast<std::size_t>(bytes), queue.context.stream));
 }
 
-void select_device(int index) { check_status(kLibrary, "selecting the GPU", cudaSetDevice(index)); }
+std::shared_ptr<char> allocate(const Queue& queue, const char* purpose, int64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, static_cast<std::size_t>(bytes));
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail<OutOfMemory>(queue.op, "the GPU cannot provide the ", bytes, " bytes that ", purpose,
+                      " needs.");
+  }
+  check_status(queue.op, "allocating", status);
+  return {static_cast<char*>(memory), [](void* at) { cudaFree(at); }};
+}
+
+void wait_for(const Queue& queue) {
+  check_status(queue.op, "waiting for the stream", cudaStreamSynchronize(queue.context.stream));
+}
+
+// cudaSetDevice makes the device's primary context current, in place of any other that the caller
+// has on that device, such as a green one. So it is called only to change the device.
+int select_device(int index) {
+  int previous = 0;
+  check_status(kLibrary, "finding the GPU", cudaGetDevice(&previous));
+  if (previous == index) return previous;
+  const cudaError_t status = cudaSetDevice(index);
+  if (status == cudaErrorInvalidDevice) {
+    cudaGetLastError();
+    fail(kLibrary, "there is no GPU ", index,
+         ". Check the device's index and CUDA_VISIBLE_DEVICES.");
+  }
+  check_status(kLibrary, "selecting the GPU", status);
+  return previous;
+}
+
+DeviceScope::DeviceScope(int index) : index_(index), previous_(select_device(index)) {}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != index_) cudaSetDevice(previous_);
+}
 
 Device current_device() {
   int index = 0;
   check_status(kLibrary, "finding the GPU", cudaGetDevice(&index));
   cudaFuncAttributes probe{};
   const cudaError_t status = cudaFuncGetAttributes(&probe, kernel_entry<Probe, kWarpSize, 1>);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorSymbolNotFound) {
     cudaGetLastError();
     fail_missing_architecture(index);
   }

@@ -105,7 +105,8 @@ std::set<std::string> ConvKernels::run_random_cases(std::optional<cpu::Route> ro
         if (random() % 2 == 0) gradient->reset();
       }
     }
-    Plans plans = make_plans(problem, results, random_machine(random), route);
+    const Weight weight = seed % 7 == 6 ? Weight::kConstant : Weight::kVariable;
+    Plans plans = make_plans(problem, results, random_machine(random), route, weight);
     if (seed % 5 == 0) plans.forward.narrow_index = plans.backward.narrow_index = false;
     if (!route || plans.backward.route == route) note_paths(plans, paths);
     run_plans(plans, problem, results,

@@ -59,23 +59,22 @@ void try_conv(Choices& choices) {
                                   trial.gradient(inputs.weight), trial.gradient(inputs.bias),
                                   trial.gradient(inputs.mask)};
     const ConstView grad_output = trial.input(sizes.output, dtype);
-    trial.check({[&](const auto& context) {
-                   return cpu::conv_backward_workspace(inputs, options, gradients, context);
-                 },
-                 [&](const auto&... rest) {
-                   cpu::conv_backward(inputs, options, grad_output, gradients, rest...);
-                 },
-                 work});
+    trial.check(
+        {[&](const auto& context) {
+           return cpu::conv_backward_plan(inputs, options, gradients, context);
+         },
+         [&](int threads) { cpu::conv_backward(inputs, options, grad_output, gradients, threads); },
+         work, inputs, grad_output, gradients});
     return;
   }
   const View result = trial.result(sizes.output, dtype);
   trial.check({[&](const auto& context) {
                  conv_output_sizes(inputs, options);
                  cpu::explain_conv(inputs, options, context);
-                 return cpu::conv_forward_workspace(inputs, options, context);
+                 return cpu::conv_forward_plan(inputs, options, context);
                },
-               [&](const auto&... rest) { cpu::conv_forward(inputs, options, result, rest...); },
-               work});
+               [&](int threads) { cpu::conv_forward(inputs, options, result, threads); }, work,
+               inputs, result});
 }
 
 }  // namespace deformkit::fuzz

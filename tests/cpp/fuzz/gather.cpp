@@ -54,22 +54,21 @@ void try_aggregate(Choices& choices) {
                                        trial.gradient(inputs.mask)};
     const ConstView grad_output = trial.input(output, dtype);
     trial.check({[&](const auto& context) {
-                   return cpu::aggregate_backward_workspace(inputs, options, gradients, context);
+                   return cpu::aggregate_backward_plan(inputs, options, gradients, context);
                  },
-                 [&](const auto&... rest) {
-                   cpu::aggregate_backward(inputs, options, grad_output, gradients, rest...);
+                 [&](int threads) {
+                   cpu::aggregate_backward(inputs, options, grad_output, gradients, threads);
                  },
-                 work});
+                 work, inputs, grad_output, gradients});
     return;
   }
   const View result = trial.result(output, dtype);
-  trial.check(
-      {[&](const auto& context) {
-         aggregate_output_sizes(inputs, options);
-         return cpu::aggregate_forward_workspace(inputs, options, context);
-       },
-       [&](const auto&... rest) { cpu::aggregate_forward(inputs, options, result, rest...); },
-       work});
+  trial.check({[&](const auto& context) {
+                 aggregate_output_sizes(inputs, options);
+                 return cpu::aggregate_forward_plan(inputs, options, context);
+               },
+               [&](int threads) { cpu::aggregate_forward(inputs, options, result, threads); }, work,
+               inputs, result});
 }
 
 void try_attention(Choices& choices) {
@@ -104,22 +103,21 @@ void try_attention(Choices& choices) {
                                        trial.gradient(inputs.attention_weights)};
     const ConstView grad_output = trial.input(output, dtype);
     trial.check({[&](const auto& context) {
-                   return cpu::attention_backward_workspace(inputs, options, gradients, context);
+                   return cpu::attention_backward_plan(inputs, options, gradients, context);
                  },
-                 [&](const auto&... rest) {
-                   cpu::attention_backward(inputs, options, grad_output, gradients, rest...);
+                 [&](int threads) {
+                   cpu::attention_backward(inputs, options, grad_output, gradients, threads);
                  },
-                 work});
+                 work, inputs, grad_output, gradients});
     return;
   }
   const View result = trial.result(output, dtype);
-  trial.check(
-      {[&](const auto& context) {
-         attention_output_sizes(inputs, options);
-         return cpu::attention_forward_workspace(inputs, options, context);
-       },
-       [&](const auto&... rest) { cpu::attention_forward(inputs, options, result, rest...); },
-       work});
+  trial.check({[&](const auto& context) {
+                 attention_output_sizes(inputs, options);
+                 return cpu::attention_forward_plan(inputs, options, context);
+               },
+               [&](int threads) { cpu::attention_forward(inputs, options, result, threads); }, work,
+               inputs, result});
 }
 
 }  // namespace deformkit::fuzz

@@ -207,7 +207,7 @@ void Trial::check(const Call& call) {
   try {
     needed = call.workspace_bytes(context);
   } catch (const Error&) {
-    require(results_of([&] { call.run({}, context); }, 0).empty(), "ran, though its query threw");
+    require(results_of([&] { call.run({}, context); }, 0).empty(), "ran, though planning threw");
     return;
   }
   if (needed > kMostWorkspace || call.work > kMostWork) return;

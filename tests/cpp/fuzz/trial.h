@@ -11,10 +11,17 @@
 namespace deformkit::fuzz {
 
 struct Call {
-  // `action` takes the last arguments of either overload.
-  template <class Query, class Action>
-  Call(const Query& query, const Action& action, double multiply_adds)
-      : workspace_bytes(query), run(action), run_simply(action), work(multiply_adds) {}
+  // `plan` makes a plan for a context, and `tensors` are those that it runs on.
+  template <class MakePlan, class... Tensors>
+  Call(const MakePlan& plan, std::function<void(int)> simply, double multiply_adds,
+       const Tensors&... tensors)
+      : workspace_bytes(
+            [=](const cpu::Context& context) { return plan(context).workspace_bytes(); }),
+        run([=](Workspace workspace, const cpu::Context& context) {
+          plan(context).run(tensors..., workspace);
+        }),
+        run_simply(std::move(simply)),
+        work(multiply_adds) {}
 
   std::function<std::size_t(const cpu::Context&)> workspace_bytes;
   std::function<void(Workspace, const cpu::Context&)> run;

@@ -11,23 +11,21 @@ TEST(GatherApi, RunsBothOperators) {
   for (const bool is_attention : {false, true}) {
     GatherProblem problem = make_problem({.is_attention = is_attention}, random);
     problem.with_arguments([&](const auto& inputs, const auto& options, const auto& gradients) {
-      const auto both = [&](auto sizes, auto forward_bytes, auto backward_bytes) {
-        EXPECT_EQ(sizes(inputs, options).values, problem.output.sizes().values);
-        return std::pair(HostileWorkspace(forward_bytes(inputs, options, context)),
-                         HostileWorkspace(backward_bytes(inputs, options, gradients, context)));
+      const auto run = [&](const Sizes& sizes, const auto& forward, const auto& backward) {
+        EXPECT_EQ(sizes.values, problem.output.sizes().values);
+        forward.run(inputs, problem.output.view(),
+                    HostileWorkspace(forward.workspace_bytes()).get());
+        backward.run(inputs, problem.grad_output.view(), gradients,
+                     HostileWorkspace(backward.workspace_bytes()).get());
       };
-      const View output = problem.output.view();
-      const ConstView grad_output = problem.grad_output.view();
       if constexpr (std::is_same_v<decltype(inputs), const AttentionInputs&>) {
-        auto [first, second] = both(attention_output_sizes, cpu::attention_forward_workspace,
-                                    cpu::attention_backward_workspace);
-        cpu::attention_forward(inputs, options, output, first.get(), context);
-        cpu::attention_backward(inputs, options, grad_output, gradients, second.get(), context);
+        run(attention_output_sizes(inputs, options),
+            cpu::attention_forward_plan(inputs, options, context),
+            cpu::attention_backward_plan(inputs, options, gradients, context));
       } else {
-        auto [first, second] = both(aggregate_output_sizes, cpu::aggregate_forward_workspace,
-                                    cpu::aggregate_backward_workspace);
-        cpu::aggregate_forward(inputs, options, output, first.get(), context);
-        cpu::aggregate_backward(inputs, options, grad_output, gradients, second.get(), context);
+        run(aggregate_output_sizes(inputs, options),
+            cpu::aggregate_forward_plan(inputs, options, context),
+            cpu::aggregate_backward_plan(inputs, options, gradients, context));
       }
     });
     EXPECT_EQ(problem.mismatch(), "");
@@ -44,7 +42,7 @@ TEST(GatherApi, RefusesWhatOnlyCppCanGetWrong) {
     View output = problem.output.view();
     spoil(inputs, options, output);
     try {
-      cpu::attention_forward(inputs, options, output, {}, cpu::Context());
+      cpu::attention_forward_plan(inputs, options, {}).run(inputs, output, {});
     } catch (const Error& caught) {
       return caught.what();
     }

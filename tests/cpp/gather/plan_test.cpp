@@ -17,8 +17,9 @@ TEST(GatherPlan, ScratchStaysWithinThreeImagesAtAnyBatchAndThreadCount) {
         const View value = view({4, {batch, pixels, 8, 32}});
         const View locations = view({6, {batch, pixels, 8, 1, 16, 2}});
         const View weights = view({5, locations.sizes.values});
-        EXPECT_LE(cpu::attention_backward_workspace({value, locations, weights}, {{1, pixels}},
-                                                    {value, locations, weights}, {threads}),
+        EXPECT_LE(cpu::attention_backward_plan({value, locations, weights}, {{1, pixels}},
+                                               {value, locations, weights}, {threads})
+                      .workspace_bytes(),
                   3 * pixels * 256 * 4 + threads * 2 * cpu::kMiB + cpu::kMiB * threads / 16);
       }
     }

@@ -58,22 +58,24 @@ struct Plans {
 };
 
 inline Plans make_plans(const ConvProblem& problem, ConvResults& results,
-                        const cpu::Machine& machine, std::optional<cpu::Route> route = {}) {
+                        const cpu::Machine& machine, std::optional<cpu::Route> route = {},
+                        Weight weight = Weight::kVariable) {
   const ConvCall call = ConvCall(problem.inputs(), problem.options).want(results.gradients());
   return {
-      cpu::plan_forward(call.shape(), machine, route),
+      cpu::plan_forward(call.shape(), machine, route, weight),
       cpu::plan_backward(call.shape(), call.wanted().value_or(WantedGradients()), machine, route)};
 }
 
 inline void run_plans(const Plans& plans, const ConvProblem& problem, ConvResults& results,
                       const cpu::ParallelFor& parallel_for) {
-  const auto run = [&](const auto& plan, const ConvCall& call) {
-    cpu::run_conv(cpu::ConvCallPlan(plan), call, HostileWorkspace(plan.workspace_bytes).get(),
+  const auto run = [&](const cpu::ConvCallPlan& plan, const ConvCall& call) {
+    cpu::run_conv(plan, call, HostileWorkspace(plan.workspace_bytes).get(),
                   {.parallel_for = parallel_for});
   };
   ConvCall call(problem.inputs(), problem.options);
-  run(plans.forward, call.bind_output(results.output.view()));
-  run(plans.backward, call.want(results.gradients()).bind_grad_output(problem.grad_output.view()));
+  run({plans.forward, call}, call.bind_output(results.output.view()));
+  run(cpu::ConvCallPlan(plans.backward),
+      call.want(results.gradients()).bind_grad_output(problem.grad_output.view()));
 }
 
 }  // namespace deformkit::testing

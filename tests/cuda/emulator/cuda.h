@@ -123,12 +123,15 @@ inline int atomicMax(int* at, int value) {
 enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
+  cudaErrorMemoryAllocation,
   cudaErrorInvalidConfiguration,
+  cudaErrorNoDevice,
   cudaErrorInvalidDevice,
   cudaErrorInvalidDeviceFunction,
   cudaErrorInvalidKernelImage,
   cudaErrorNoKernelImageForDevice,
   cudaErrorJitCompilerNotFound,
+  cudaErrorSymbolNotFound,
   cudaErrorInsufficientDriver,
   cudaErrorCallRequiresNewerDriver,
   cudaErrorUnsupportedPtxVersion,
@@ -171,6 +174,9 @@ cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+cudaError_t cudaMalloc(void** data, std::size_t bytes);
+cudaError_t cudaFree(void* data);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream);
 
 namespace emulator {

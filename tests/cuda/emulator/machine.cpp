@@ -1,6 +1,7 @@
 #include "emulator/machine.h"
 
 #include <algorithm>
+#include <new>
 #include <numeric>
 
 #include "emulator/cuda.h"
@@ -74,7 +75,10 @@ Machine& reset_machine(const Gpu& gpu, Order order) {
 }
 
 cudaError_t read_attributes(cudaFuncAttributes* attributes) {
-  if (!machine().has_code) return refuse(cudaErrorNoKernelImageForDevice, "no kernel image");
+  if (!machine().has_code) {
+    return machine().misses_symbol ? refuse(cudaErrorSymbolNotFound, "named symbol not found")
+                                   : refuse(cudaErrorNoKernelImageForDevice, "no kernel image");
+  }
   attributes->ptxVersion = machine().gpu().device.capability;
   return cudaSuccess;
 }
@@ -117,6 +121,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDevice(int* device) {
   if (machine().driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  if (machine().gpus.empty()) return cudaErrorNoDevice;
   *device = machine().current;
   return cudaSuccess;
 }
@@ -126,6 +131,7 @@ cudaError_t cudaSetDevice(int device) {
     return emulator::refuse(cudaErrorInvalidDevice, "invalid device ordinal");
   }
   machine().current = device;
+  ++machine().device_selections;
   return cudaSuccess;
 }
 
@@ -151,6 +157,25 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   machine().relaxed_capture = *mode == cudaStreamCaptureModeRelaxed;
   *mode = was_relaxed ? cudaStreamCaptureModeRelaxed : cudaStreamCaptureModeGlobal;
   return cudaSuccess;
+}
+
+constexpr std::align_val_t kAllocationAlignment{256};
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  if (bytes > machine().largest_allocation) {
+    return emulator::refuse(cudaErrorMemoryAllocation, "out of memory");
+  }
+  *data = std::memset(::operator new(bytes, kAllocationAlignment), 0xff, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* data) {
+  ::operator delete(data, kAllocationAlignment);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return emulator::record("wait", stream, 0, 0);
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {

@@ -23,7 +23,7 @@ namespace emulator {
 enum class Order { kForward, kBackward, kShuffled };
 
 struct Launch {
-  std::string name;  // The kernel's, "memset" or "product".
+  std::string name;  // The kernel's, "memset", "product" or "wait".
   int device;
   deformkit::cuda::Stream stream;
   std::int64_t blocks;
@@ -35,6 +35,10 @@ struct Machine {
   int current = 0;
   int driver_version = 13000;
   bool has_code = true;  // Whether the build has this GPU's architecture.
+  // Without it, the runtime may report a missing symbol rather than a missing image.
+  bool misses_symbol = false;
+  std::size_t largest_allocation = SIZE_MAX;
+  int device_selections = 0;
   Order order = Order::kShuffled;
   std::mt19937 random{1};
 

@@ -11,8 +11,7 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 template <class Real>
 void pack_forward_weights(const ForwardJob& job, int64_t task) {
-  WeightTask<Real>(*job.plan, task)
-      .pack_forward(job.weight, region<Real>(job.workspace, job.plan->regions.weights));
+  WeightTask<Real>(*job.plan, task).pack_forward(job.weight, region<Real>(job.packed_weights, 0));
 }
 
 template <class Real>
@@ -27,7 +26,7 @@ void forward_strips(const ForwardJob& job, const ForwardTask& task, std::byte* s
                     auto table) {
   const ForwardPlan& plan = *job.plan;
   Real* planes = region<Real>(job.workspace, plan.regions.planes);
-  Real* weights = region<Real>(job.workspace, plan.regions.weights);
+  Real* weights = region<Real>(job.packed_weights, 0);
   Real* bias = region<Real>(scratch, plan.bias_region);
   const Matrix<Real> panel{region<Real>(scratch, plan.worker_regions.panel), plan.panel_stride};
   const Matrix<Real> tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride};

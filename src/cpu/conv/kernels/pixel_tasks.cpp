@@ -218,7 +218,7 @@ void forward_pixel_tile(const ForwardJob& job, const ForwardTask& task, int work
   const ForwardPlan& plan = *job.plan;
   std::byte* scratch = worker_scratch(plan, job, worker);
   Real* planes = region<Real>(job.workspace, plan.regions.planes);
-  Real* weights = region<Real>(job.workspace, plan.regions.weights);
+  Real* weights = region<Real>(job.packed_weights, 0);
   Real* bias = region<Real>(scratch, plan.bias_region);
   PixelTile<Real> work(plan, job, scratch, task.pixels);
   for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
