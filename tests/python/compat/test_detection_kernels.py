@@ -242,7 +242,7 @@ def suppress_by_definition(boxes, scores, offset, decay, min_score=1e-9):
 
 @pytest.mark.parametrize(("offset", "count"), [(0, 60), (1, 60), (0, 1), (0, 0)])
 def test_nms(offset, count, device):
-    boxes, scores = crowded_boxes(count)
+    boxes, scores = crowded_boxes(count, levels=20)
     expected = suppress_by_definition(boxes, scores, offset, lambda iou: iou <= 0.25)
     for dtype in DTYPES:
         _, kept = mmcv("nms")(boxes.to(device, dtype), scores.to(device), 0.25, offset)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -37,8 +38,11 @@ def on_our_kernels(name):
     import mmengine.registry
 
     extension = ModuleType("mmcv._ext")
-    vars(extension).update(MMCV_KERNELS, __getattr__=lambda name: None)
     file = Path(mmcv.__file__).parent / "ops" / f"{name}.py"
+    # The module also asks for functions that no test calls.
+    vars(extension).update(
+        dict.fromkeys(re.findall(r"'([a-z]\w+)'", file.read_text())), **MMCV_KERNELS
+    )
     spec = importlib.util.spec_from_file_location(f"mmcv.ops.{name}", file)
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as changes:

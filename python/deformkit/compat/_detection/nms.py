@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from deformkit._runtime.checks import fail
+from deformkit._runtime.internals import tracer_paused
 from deformkit.compat._detection.tensors import check_floats, check_shape, widened
 
 _NAIVE, _LINEAR, _GAUSSIAN = _METHODS = range(3)
@@ -11,12 +12,14 @@ _NAIVE, _LINEAR, _GAUSSIAN = _METHODS = range(3)
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
     """The indices of the boxes that stay, best first."""
-    import torchvision
+    with tracer_paused():
+        import torchvision
 
-    check_floats("nms", boxes=(boxes, ("boxes", 4)), scores=(scores, boxes.shape[:1]))
-    boxes = widened(boxes.to(torch.promote_types(boxes.dtype, scores.dtype)))
-    boxes = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], 1)
-    return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
+        check_floats("nms", boxes=(boxes, ("boxes", 4)), scores=(scores, boxes.shape[:1]))
+        # Within an autograd function, the older ONNX exporter fails on adding a plain number.
+        margins = boxes.new_tensor([0, 0, offset, offset])
+    dtype = torch.float64 if torch.float64 in (boxes.dtype, scores.dtype) else torch.float32
+    return torchvision.ops.nms(boxes.to(dtype) + margins, scores.to(dtype), iou_threshold)
 
 
 def maskrcnn_nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor:

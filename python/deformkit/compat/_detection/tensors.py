@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import check_tensor, fail, plain_sizes, shape_text
+from deformkit._runtime.checks import check_tensor, fail, shape_text
 
 
 def check_shape(op: str, name: str, tensor: Tensor, *shape: int | str) -> None:
     """A word in `shape` stands for any size."""
-    found = plain_sizes(tensor.shape)
+    found = tensor.shape
     if len(found) != len(shape) or not all(
-        isinstance(size, str) or plain_sizes([size]) == [actual]
-        for size, actual in zip(shape, found, strict=True)
+        isinstance(size, str) or size == actual for size, actual in zip(shape, found, strict=True)
     ):
         fail(
             op,
