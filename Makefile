@@ -142,6 +142,7 @@ test-mmcv: $(call packages,build) $(MMCV_ENV)/.created ## Compare with mmcv 2.2.
 	  -Ccmake.define.DEFORMKIT_WERROR=$(WERROR) .
 	$(MMCV_ENV)/bin/python -m pip install --quiet --force-reinstall --no-deps build/mmcv-dist/*.whl
 	$(MMCV_ENV)/bin/python -m pytest $(addprefix tests/python/compat/,against_mmcv.py \
+	  against_mmcv_kernels.py test_detection_kernels.py \
 	  test_compat_conv.py test_compat_family.py patches/test_patch_mmcv.py \
 	  patches/test_patch_mmcv_ops.py patches/test_patch_torchvision.py) $(ARGS)
 
@@ -152,7 +153,8 @@ build/projects/.installed: pyproject.toml | $(VENV)/.created
 
 .PHONY: test-projects
 test-projects: install-for-tests build/projects/.installed ## Patch mmdetection, Ultralytics and others
-	PYTHONPATH=build/projects $(BIN)/python -m pytest tests/python/compat/against_projects.py $(ARGS)
+	PYTHONPATH=build/projects $(BIN)/python -m pytest tests/python/compat/against_projects.py \
+	  tests/python/compat/against_mmdet_configs.py $(ARGS)
 
 build/deploy/.installed: pyproject.toml | $(VENV)/.created
 	rm -rf $(@D)
