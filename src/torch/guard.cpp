@@ -8,12 +8,12 @@ namespace deformkit::binding {
 namespace {
 
 // Several times our longest message. A plain array has no destructor, and needs no memory just when
-// there may be none.
-using Message = char[4096];
+// there may be none. It is not on the stack, of which a thread may have only 32 KiB.
+thread_local char message[4096];
 
 // Not inlined, so that every destructor has run by the time that it returns.
 template <class Action>
-[[gnu::noinline]] bool fails(const Action& action, Message& message) noexcept {
+[[gnu::noinline]] bool fails(const Action& action) noexcept {
   try {
     action();
     return false;
@@ -27,8 +27,7 @@ template <class Action>
 
 template <class Action>
 bool warn_if_unregistered(const Action& registration) noexcept {
-  Message message;
-  const bool failed = fails(registration, message);
+  const bool failed = fails(registration);
   if (failed) {
     std::fprintf(stderr,
                  "deformkit could not register its operators, probably because another copy of "
@@ -42,8 +41,7 @@ bool warn_if_unregistered(const Action& registration) noexcept {
 
 // PyTorch's own exception passes through this frame, which must therefore have nothing to destroy.
 void run_guarded(BoxedKernel kernel, StableIValue* stack, uint64_t arguments, uint64_t results) {
-  Message message;
-  if (fails([&] { kernel(stack, arguments, results); }, message)) {
+  if (fails([&] { kernel(stack, arguments, results); })) {
     aoti_torch_check(false, __func__, __FILE__, __LINE__, message);
   }
 }

@@ -11,7 +11,7 @@
 namespace deformkit::testing {
 namespace {
 
-constexpr std::ptrdiff_t kMostStackBytes = 16 << 10;
+constexpr std::ptrdiff_t kMostStackBytes = 12 << 10;
 
 // Runs `work` on a painted stack, and finds the deepest byte that changed.
 std::ptrdiff_t stack_bytes_of(const std::function<void()>& work) {
@@ -37,7 +37,6 @@ std::ptrdiff_t stack_bytes_of(const std::function<void()>& work) {
   return run.top - &*std::ranges::find_if(stack, [](unsigned char byte) { return byte != kPaint; });
 }
 
-// The call's own frames are counted, and a caller's copies of its arguments are not.
 template <class Call>
 void expect_shallow(const auto& plan, const Call& call, const cpu::Context& context) {
   HostileWorkspace memory(plan.workspace_bytes);

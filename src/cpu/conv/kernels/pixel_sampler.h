@@ -12,7 +12,8 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 // One tap's samples for a few pixels: few enough to stay in L1 between being located and used.
 template <class Real, int Rank>
 struct alignas(kCacheLine) Piece {
-  static constexpr int64_t kPixels = 64;
+  // It lies on the stack, so float64 gets half as many.
+  static constexpr int64_t kPixels = 256 / sizeof(Real);
 
   int64_t position[kPixels];
   Real weight[kPixels << Rank];
