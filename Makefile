@@ -144,7 +144,7 @@ test-mmcv: $(call packages,build) $(MMCV_ENV)/.created ## Compare with mmcv 2.2.
 	$(MMCV_ENV)/bin/python -m pytest $(addprefix tests/python/compat/,against_mmcv.py \
 	  against_mmcv_kernels.py test_detection_kernels.py \
 	  test_compat_conv.py test_compat_family.py patches/test_patch_mmcv.py \
-	  patches/test_patch_mmcv_ops.py patches/test_patch_torchvision.py) $(ARGS)
+	  patches/test_patch_mutants.py::test_mmcv patches/test_patch_torchvision.py) $(ARGS)
 
 build/projects/.installed: pyproject.toml | $(VENV)/.created
 	rm -rf $(@D)

@@ -53,6 +53,6 @@ __all__ = [
     "patch_transformers",
     "sampling_points",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _saved_names.install({name: globals()[name] for name in __all__})

@@ -6,10 +6,6 @@ import sys
 from deformkit._cli.enable import start_up_file
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
-
-
 def run(arguments: argparse.Namespace) -> int:
     path = start_up_file()
     try:

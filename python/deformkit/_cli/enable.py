@@ -37,10 +37,6 @@ def is_current(path: Path) -> bool:
     return path.read_bytes() == _LINE.encode()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
-
-
 def run(arguments: argparse.Namespace) -> int:
     path = start_up_file()
     try:

@@ -22,6 +22,7 @@ from deformkit.compat._conv_layer import (
     refuse_bias,
     rename_predictor,
 )
+from deformkit.compat._mmengine import teach_mmengine
 from deformkit.layers.projections import check_projected
 
 __all__ = [
@@ -37,8 +38,6 @@ __all__ = [
     "modulated_deform_conv2d",
 ]
 
-# Called as each convolution is built, copied or unpickled. The patches add to it.
-_on_new_layer: list[Callable[[], None]] = []
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _ATTENTION = "MultiScaleDeformableAttention"
 
@@ -134,8 +133,8 @@ class _Layer(ConvLayer):
     deform_groups: int
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
-        for callback in _on_new_layer:
-            callback()
+        # However a layer is made or loaded, mmengine must know it, or drop its offsets' own rate.
+        teach_mmengine(_Layer)
         return super().__new__(cls)
 
 

@@ -86,6 +86,25 @@ def test_start_up_imports_next_to_nothing(environment):
     assert {name.split(".")[0] for name in added} - {"importlib", "warnings"} == {"_deformkit"}
 
 
+def test_a_module_that_only_shares_a_name_loads_nothing(environment, tmp_path):
+    main(["enable"])
+    names = ("dcn_v2", "DCNv3", "DCNv4", "ms_deform_attn", "utils", "_ext")
+    for name in names:
+        (tmp_path / f"{name}.py").write_text("mine = 1")
+    run = environment(f"import sys, {', '.join(names)}; print('torch' in sys.modules)")
+    assert (run.stdout, run.stderr) == ("False\n", "")
+
+
+def test_enable_and_patch_share_one_finder(environment):
+    main(["enable"])
+    run = environment("""
+        import sys, DCNv3, deformkit
+        deformkit.patch()
+        print(sum(hasattr(finder, "loans") for finder in sys.meta_path))
+    """)
+    assert run.stdout == "1\n", run.stderr
+
+
 def test_the_benchmarks_peers_are_exempt(environment):
     main(["enable"])
     with mock.patch.dict(os.environ), mock.patch.object(bench, "run"):
@@ -123,7 +142,7 @@ def test_the_tool_that_times_patches_starts_from_the_projects_own_kernels(enviro
 
 def test_a_deformkit_that_does_not_load_breaks_no_import(environment, tmp_path):
     main(["enable"])
-    (tmp_path / "dcn_v2.py").write_text("print('imported')")
+    (tmp_path / "dcn_v2.py").write_text("print('imported')  # dcn_v2_forward")
     run = environment("import sys; sys.modules['torch'] = None; import dcn_v2, DCNv3")
     assert run.stdout == "imported\n"
     assert "deformkit is enabled but switches nothing" in run.stderr

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deformkit
+import mutants
 from callers import LEVELS, STARTS
 from compat_support import assert_same, our_operators, randomise, results
 from support import jit, run_python
@@ -106,10 +107,26 @@ def test_groundingdino():
     check_attention(MultiScaleDeformableAttention(16, 2, 2, 3, batch_first=True), call)
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("ultralytics.nn.modules.utils", "multi_scale_deformable_attn_pytorch"),
+        ("rfdetr.models.ops.functions.ms_deform_attn_func", "ms_deform_attn_core_pytorch"),
+        ("groundingdino.models.GroundingDINO.ms_deform_attn", "MultiScaleDeformableAttnFunction"),
+        ("mmcv.ops.deform_conv", "DeformConv2dFunction"),
+        ("mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"),
+    ],
+)
+def test_a_copy_is_switched_and_no_mutant_is(module, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.jit, "script", jit.script, raising=False)
+    mutants.check_known_function(module, name, tmp_path)
+
+
 @pytest.mark.parametrize("modules", ["DCNv3, pkg_resources", "pkg_resources, DCNv3"])
 def test_internimage_can_read_the_extensions_version(modules):
     code = f"""
         import deformkit
+import mutants
         deformkit.patch()
         import {modules}
         print(float(pkg_resources.get_distribution("DCNv3").version))

@@ -1,6 +1,12 @@
-"""Switches other projects' own operators to ours.
+"""Switches other projects' own operators to ours, and never changes a result by that.
 
-`table` names the modules that we know. `hook` sees them being imported, and `handle` keeps track of
-the patches in force. Each file in `projects` describes its modules with a `rule`, which `changes`
-carries out by means of `switches` and `stand_ins`. `start_up` serves `python -m deformkit enable`.
+`table` names the modules that we know, `hook` sees them being imported, and `handle` keeps track of
+the patches in force. `changes` carries out a module's rule, from `projects`, in three ways:
+
+- A missing extension gets one of the `stand_ins`, unless its importer has one of its own
+  `fallbacks`. The project's Python runs as it is.
+- Python is replaced by one of the `forms` if its `fingerprint` is in `checked.txt`.
+- A compiled extension that loads is replaced where it passes a `comparison`.
+
+`switches` then decide call by call whose code runs. `start_up` serves `python -m deformkit enable`.
 """

@@ -5,103 +5,98 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from importlib.util import resolve_name
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
-from deformkit.compat._patches import stand_ins
-from deformkit.compat._patches.rule import Form, Function, Rule
+import torch
+
+from deformkit._runtime.cuda import has_working_kernels
+from deformkit.compat._patches import known, stand_ins
+from deformkit.compat._patches.comparison import Extension
+from deformkit.compat._patches.fallbacks import optional_imports
+from deformkit.compat._patches.fingerprint import Version
+from deformkit.compat._patches.forms.convolution import INSTANCE
+from deformkit.compat._patches.forms.form import Form
+from deformkit.compat._patches.rule import Rule
 from deformkit.compat._patches.switches import (
     ApplySwitch,
-    KernelSwitch,
+    Choice,
+    Chooser,
     Switch,
-    agrees,
-    changed_defaults,
     copy_function,
     forwarding_code,
-    parameters,
-    takes,
+    is_being_exported,
+    unswitched,
 )
-from deformkit.compat._patches.table import rule_for
+from deformkit.compat._patches.table import MODULES
 
 
-def is_within(name: str, package: str) -> bool:
-    return f"{name}.".startswith(f"{package}.")
-
-
-def loaded_modules() -> Iterator[tuple[str, ModuleType]]:
+def loaded_modules() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with its globals, which `vars` would make a lazy module load."""
     for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType):
-            yield name, module
+            yield name, object.__getattribute__(module, "__dict__")
 
 
 def rebind(is_old: Callable[[Any], bool], new: Any) -> None:
     """Replaces a global in every module, which reaches each `from ... import` that has run."""
-    for _, module in loaded_modules():
-        # `vars` would make a lazy module load.
-        names = object.__getattribute__(module, "__dict__")
+    for _, names in loaded_modules():
         names.update({name: new for name, value in names.copy().items() if is_old(value)})
 
 
-def run_module(module: ModuleType, loader: Any, rule: Rule) -> None:
-    with contextlib.ExitStack() as stack:
-        name = rule.borrows
-        if name and (module.__package__ or not name.startswith(".")):
-            name = resolve_name(name, module.__package__)
-            stack.enter_context(stand_ins.lent(name, rule.kernels))
-        loader.exec_module(module)
+class Record:
+    """What one project's patch has done."""
+
+    def __init__(self) -> None:
+        self.undo = contextlib.ExitStack()
+        self.switched: list[str] = []
+        self.left_alone: dict[str, str] = {}
+
+    def warn(self, name: str, reason: str) -> None:
+        if self.left_alone.get(name) != reason:
+            self.left_alone[name] = reason
+            message = f"deformkit left {name} alone: {reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class Changes:
     """Each method does nothing to what is switched already."""
 
-    def __init__(
-        self, module: ModuleType, is_fresh: bool, undo: contextlib.ExitStack, switched: list[str]
-    ) -> None:
-        """A fresh module was imported under the patch. `switched` collects names for the handle."""
-        self.module, self.is_fresh, self.undo, self._switched = module, is_fresh, undo, switched
+    def __init__(self, module: ModuleType, record: Record, trusted: set[str]) -> None:
+        """`trusted` has the functions and modules that the user vouches for."""
+        self.module, self.undo, self._record, self._trusted = module, record.undo, record, trusted
 
     def carry_out(self, rule: Rule) -> None:
-        self._replace_dummies(rule)
-        for name, forms in rule.functions.items():
-            self.switch_function(name, forms, rule.exports_ours)
-        for name, ours in rule.applies.items():
-            self.switch_apply(name, ours, rule.infers_anywhere)
-        for name, ours in () if rule.borrows else rule.kernels.items():
-            self._switch_kernel(name, ours)
-        if not rule.is_shared_name:
-            self._warn_of_missing(rule)
+        members = {name: member for name in rule.names if (member := self._own(name)) is not None}
+        if rule.names and not members and self.module.__name__ in MODULES:
+            self.warn("", "it has none of the functions that deformkit knows")
+        classes = {name: member for name, member in members.items() if isinstance(member, type)}
+        for name in members.keys() - classes.keys():
+            if not self._switch_function(name, members[name], rule.exports_ours):
+                classes = {}
+        if classes or not members:
+            self._switch_kernels(self.module)
+            for extension in self._extensions().values():
+                self._switch_kernels(extension)
+        for name, owner in classes.items():
+            self._switch_apply(name, owner, rule.exports_ours)
         if rule.also is not None:
             rule.also(self)
 
-    def _warn_of_missing(self, rule: Rule) -> None:
-        members, names = vars(self.module), [*rule.functions, *rule.applies]
-        missing = [name for name in names if name not in members]
-        # Where a rule has plain functions, its names are alternatives, and one is enough.
-        if missing and (missing == names or not rule.functions):
-            self.warn(f"it has no {' or '.join(missing)}")
-        for name in names:
-            if name in members and self.own(name) is None:
-                home = str(getattr(members[name], "__module__", None))
-                if not is_within(home, "deformkit") and rule_for(home) is None:
-                    self.warn(f"{name} has moved to {home}")
+    def stand_in(self, rule: Rule, failure: str) -> None:
+        stand_ins.fill(self.module, rule.members, failure)
+        self.undo.callback(stand_ins.withdraw, self.module)
+        self.note("a stand-in")
+        if rule.also is not None:
+            rule.also(self)
 
     def note(self, name: str) -> None:
-        if (entry := f"{self.module.__name__}: {name}") not in self._switched:
-            self._switched.append(entry)
+        if (entry := f"{self.module.__name__}: {name}") not in self._record.switched:
+            self._record.switched.append(entry)
 
-    def warn(self, reason: str) -> None:
-        name = self.module.__name__
-        package = name.split(".")[0]
-        version = getattr(sys.modules.get(package), "__version__", None)
-        origin = f"{package} {version}" if version else getattr(self.module, "__file__", package)
-        warnings.warn(
-            f"deformkit left {name} ({origin}) alone: {reason}. It keeps its own code, and a newer "
-            "deformkit may know this version.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    def warn(self, name: str, reason: str) -> None:
+        self._record.warn(self._path(name), reason)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         if name in vars(owner):
@@ -110,56 +105,159 @@ class Changes:
             self.undo.callback(_delete, owner, name)
         setattr(owner, name, value)
 
-    def replace_everywhere(self, name: str, new: Any) -> None:
-        """`new` must be no module's global yet, or the undo would replace that one too."""
-        old = getattr(self.module, name)
-        rebind(lambda value: value is old, new)
-        self.undo.callback(rebind, lambda value: value is new, old)
-        self.note(name)
+    def _path(self, name: str) -> str:
+        return f"{self.module.__name__}.{name}".rstrip(".")
 
-    def own(self, name: str) -> Any:
+    def _own(self, name: str) -> Any:
         """The module's member of this name, unless it is missing or only imported there."""
-        member = vars(self.module).get(name)
-        is_own = is_within(str(getattr(member, "__module__", None)), self.module.__name__)
-        return member if is_own else None
+        owner, _, method = name.partition(".")
+        member = vars(self.module).get(owner)
+        if getattr(member, "__module__", None) != self.module.__name__:
+            return None
+        return getattr(member, method, None) if method else member
 
-    def switch_function(self, name: str, forms: Sequence[Form], exports_ours: bool) -> None:
+    def _extensions(self) -> dict[str, ModuleType]:
+        return {
+            name: value
+            for name, value in vars(self.module).items()
+            if type(value) is ModuleType and not known.KERNELS.keys().isdisjoint(vars(value))
+        }
+
+    def _form_for(self, name: str, member: Any, version: Version) -> Form | None:
+        if (form := known.checked_form(version)) is not None:
+            return form
+        if self._path(name) not in self._trusted:
+            self.warn(name, known.unchecked_text(self._path(name)))
+        elif (found := known.agreeing_form(member)) is None:
+            self.warn(
+                name, "its arguments, results or gradients are not those of any form it knows"
+            )
+        else:
+            return {**known.PLAIN_FORMS, **known.AUTOGRAD_FORMS}[found]
+        return None
+
+    def _is_current(self, name: str, version: Version) -> bool:
+        if rebound := version.rebound_name():
+            self.warn(name, f"{rebound}, which it uses, has been replaced, so its own code runs")
+        return not rebound
+
+    def _switch_function(self, name: str, member: Any, exports_ours: bool) -> bool:
         """The function keeps its identity and gets new code.
 
         So the change reaches every layer and partial that holds it, and all of them still pickle.
+        It returns whether the module's autograd functions may be switched too.
         """
-        owner, _, method = name.partition(".")
-        if (member := self.own(owner)) is None:
-            return
-        function = inspect.unwrap(getattr(member, method) if method else member)
-        target = f"_deformkit_{name.replace('.', '_')}"
-        if target in function.__code__.co_names:
-            return
-        names = parameters(function)
-        if not (forms := [form for form in forms if takes(form.ours, names)]):
-            return self.warn(f"{name} has other arguments, ({', '.join(names)})")
-        if (form := next((form for form in forms if agrees(function, form)), None)) is None:
-            return self.warn(f"{name} gives other results than any form that deformkit knows")
-        # The global outlives the patch, as another thread may be about to look it up.
-        original = copy_function(function, function.__globals__)
-        function.__globals__[target] = Switch(original, form.ours, exports_ours)
-        self.undo.callback(setattr, function, "__code__", function.__code__)
-        function.__code__ = forwarding_code(function, target)
-        self.note(name)
+        function = inspect.unwrap(member)
+        if not isinstance(function, FunctionType) or function.__closure__:
+            self.warn(name, "it is not a plain Python function, so its own code runs")
+            return self._withhold_kernels(member)
+        if unswitched(function) is not function:
+            return True
+        version = Version(function, known.KERNELS)
+        if (form := self._form_for(name, function, version)) is None:
+            return self._withhold_kernels(function)
 
-    def switch_apply(self, name: str, ours: Function, infers_anywhere: bool = False) -> None:
+        def choose(device: torch.device) -> Choice:
+            if not self._is_current(name, version) or (is_being_exported() and not exports_ours):
+                return "theirs"
+            return "ours" if has_working_kernels(device) else "theirs first"
+
+        switch = Switch(copy_function(function, function.__globals__), form.ours, choose)
+        self.undo.callback(setattr, function, "__code__", function.__code__)
+        function.__code__ = forwarding_code(function, switch)
+        self.note(name)
+        return True
+
+    def _withhold_kernels(self, function: Any) -> bool:
+        """A plain function that we do not know is what runs wherever the extension cannot.
+
+        So the module gets its extension as it would be without the patch. If it cannot import
+        without one, it keeps the stand-in, unless the function shows that the kernels were edited.
+        """
+        if self.module.__name__ in self._trusted:
+            return True
+        names, is_kept = vars(self.module), False
+        for name, extension in self._extensions().items():
+            if not stand_ins.is_stand_in(extension):
+                own = ModuleType(extension.__name__)
+                vars(own).update({k: _original(value) for k, value in vars(extension).items()})
+                self.set(self.module, name, own)
+            elif name in optional_imports(self.module):
+                names[name] = None
+            elif known.agreeing_form(function) is None:
+                cause = f"was probably edited, as {self._path(function.__name__)} was"
+                names[name] = stand_ins.make(extension.__name__, {}, cause)
+            else:
+                is_kept = True
+        return is_kept
+
+    def _switch_kernels(self, extension: ModuleType) -> None:
+        """An extension that is written in Python may do anything, which no example would show."""
+        is_trusted = extension.__name__ in self._trusted and not stand_ins.is_stand_in(extension)
+        for family in known.KERNEL_FAMILIES:
+            kernels = {name: vars(extension)[name] for name in family if name in vars(extension)}
+            if any(isinstance(kernel, Switch) for kernel in kernels.values()):
+                continue
+            if kernels and (is_trusted or all(map(inspect.isbuiltin, kernels.values()))):
+                choose = self._compared(extension.__name__, kernels).choose
+                for name, kernel in kernels.items():
+                    self.set(extension, name, Switch(kernel, family[name].ours, choose))
+                    Changes(extension, self._record, self._trusted).note(name)
+
+    def _compared(self, name: str, kernels: dict[str, Any]) -> Extension:
+        pairs = {name: (kernel, known.KERNELS[name]) for name, kernel in kernels.items()}
+        return Extension(pairs, functools.partial(self._record.warn, name))
+
+    def _kernel_choices(self, name: str, version: Version) -> list[Chooser] | None:
+        """For each compiled kernel that an autograd function calls, whether ours may replace it."""
+        choices: list[Chooser] = []
+        for kernel_name, kernel in version.kernels.items():
+            if isinstance(kernel, Switch):
+                choices.append(kernel.choice_for)
+            elif hasattr(kernel, "overloads"):  # It is in `torch.ops`.
+                choices.append(self._compared(self._path(name), {kernel_name: kernel}).choose)
+            elif kernel not in (None, known.KERNELS[kernel_name].ours):
+                home = next((e.__name__ for e in self._extensions().values()), "its module")
+                self.warn(
+                    name,
+                    f"it calls {home}, which is Python. If that computes what the compiled "
+                    f'extension does, at every size, deformkit.patch(trusted=["{home}"]) compares '
+                    "it with deformkit's kernels and switches it",
+                )
+                return None
+        return choices
+
+    def _switch_apply(self, name: str, owner: Any, exports_ours: bool) -> None:
         """It also switches aliases, such as `deform_conv = DeformConvFunction.apply`."""
-        if (owner := self.own(name)) is None or isinstance(owner.apply, ApplySwitch):
+        if isinstance(vars(owner).get("apply"), ApplySwitch):
             return
-        if not takes(ours, names := parameters(owner.forward)[1:]):
-            return self.warn(f"{name} has other arguments, ({', '.join(names)})")
-        if changed := changed_defaults(ours, owner.forward):
-            return self.warn(f"{name} has another default for {' and '.join(changed)}")
-        switch = ApplySwitch(owner, ours, infers_anywhere)
+        version = Version(owner, known.KERNELS)
+        if (form := self._form_for(name, owner, version)) is None:
+            return
+        if form is INSTANCE:
+            maker = functools.partial(form.ours)
+            rebind(lambda value: value is owner, maker)
+            self.undo.callback(rebind, lambda value: value is maker, owner)
+            return self.note(name)
+        if (choices := self._kernel_choices(name, version)) is None:
+            return
+        keeps_export = bool(choices) and hasattr(owner, "symbolic") and not exports_ours
+
+        def choose(device: torch.device) -> Choice:
+            if not self._is_current(name, version) or (keeps_export and is_being_exported()):
+                return "theirs"
+            if choices and (device.type == "cuda" or not form.is_gpu_only):
+                found = {choice(device) for choice in choices}
+                return next(c for c in ("theirs", "theirs first", "ours") if c in found)
+            # Off CUDA, detectron2 has a forward pass that beats our portable path, but no other.
+            may_infer = not (has_working_kernels(device) or torch.is_grad_enabled())
+            return "theirs first" if may_infer else "ours"
+
+        switch = ApplySwitch(owner, form.ours, choose)
 
         def is_alias(value: Any) -> bool:
             if type(value) is type(switch.original):
-                return value == switch.original
+                return bool(value == switch.original)
             return type(value) is ApplySwitch and value.owner is owner
 
         self.undo.callback(setattr, switch, "is_undone", True)
@@ -168,31 +266,9 @@ class Changes:
         rebind(is_alias, switch)
         self.note(name)
 
-    def _switch_kernel(self, name: str, ours: Function) -> None:
-        if callable(kernel := vars(self.module).get(name)) and not isinstance(kernel, Switch):
-            warn = functools.partial(self.warn, f"{name} takes arguments that deformkit's refuses")
-            self.set(self.module, name, KernelSwitch(kernel, ours, warn))
-            self.note(name)
 
-    def _replace_dummies(self, rule: Rule) -> None:
-        """The real classes were dropped as the module first ran, so it has to run again."""
-        before = vars(self.module).copy()
-        if rule.dummies and type(before.get(rule.dummies[0])).__name__ == "_DummyMetaClass":
-            try:
-                run_module(self.module, self.module.__loader__, rule)
-                revived = {name: vars(self.module)[name] for name in (*rule.dummies, *rule.applies)}
-            finally:
-                vars(self.module).update(before)
-            # This is for good: without the patch they are the project's own layers.
-            for name, member in revived.items():
-                rebind(lambda value, dummy=before[name]: value is dummy, member)  # type: ignore[misc]
-
-    def stand_in(self, rule: Rule, failure: str) -> None:
-        stand_ins.fill(self.module, rule.kernels, failure)
-        self.undo.callback(stand_ins.withdraw, self.module)
-        self.note("a stand-in")
-        if rule.also is not None:
-            rule.also(self)
+def _original(member: Any) -> Any:
+    return member.original if isinstance(member, Switch) else member
 
 
 def _delete(owner: Any, name: str) -> None:

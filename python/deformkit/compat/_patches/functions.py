@@ -3,15 +3,13 @@
 import contextlib
 import importlib
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from deformkit.compat import mmcv as compat_mmcv
-from deformkit.compat._patches.handle import Patch, patch_for_good
+from deformkit._runtime.checks import fail
+from deformkit.compat._patches.handle import Patch
 from deformkit.compat._patches.table import PROJECTS
-
-# However such a layer is made or loaded, mmengine must know it, or drop its offsets' own rate.
-compat_mmcv._on_new_layer.append(lambda: patch_for_good("mmengine"))
 
 
 def _import_library(name: str, package: str) -> ModuleType:
@@ -27,25 +25,38 @@ def _import_library(name: str, package: str) -> ModuleType:
         ) from None
 
 
-def patch() -> Patch:
+def patch(*, trusted: Sequence[str] = ()) -> Patch:
     """Switches every project that deformkit knows to its kernels, and imports none of them.
 
     It reaches modules that are imported already, models that are built already, and later imports.
     A compiled extension that is missing or does not load gets a stand-in. Calling it again changes
     nothing. `python -m deformkit enable` does the same for every process of an environment.
 
+    Args:
+        trusted: dotted names of functions and modules that deformkit would leave alone, and that
+            compute what their originals do. Each is imported, compared on examples, forward and
+            backward, and switched if it agrees. The examples cannot show an edit that acts only at
+            other sizes or in another mode.
+
     Returns:
         A handle that prints what it has switched, has `undo()` and is a context manager.
 
+    Raises:
+        ArgumentError: if `trusted` is not a list of names of functions and modules.
+
     Warns:
-        RuntimeWarning: for a function that has changed since deformkit learned it. That one keeps
-            its own code.
+        RuntimeWarning: for a function that is not a version that deformkit has checked. That one
+            keeps its own code.
 
     Examples:
         >>> with patch():  # Without the block, it lasts until the process ends.
         ...     from MultiScaleDeformableAttention import ms_deform_attn_forward
     """
-    return Patch(*PROJECTS)
+    if not isinstance(trusted, (list, tuple)) or not all(isinstance(n, str) for n in trusted):
+        fail(
+            "patch", f'trusted must be a list such as ["ops.attention.sample"] but is {trusted!r}.'
+        )
+    return Patch(*PROJECTS, trusted=tuple(trusted))
 
 
 def patch_torchvision() -> Patch:
@@ -72,16 +83,16 @@ def patch_torchvision() -> Patch:
 
 
 def patch_mmcv() -> Patch:
-    """Switches mmcv's deformable operators to `deformkit.compat.mmcv`.
+    """Switches mmcv's deformable operators to deformkit's kernels, as `patch` does.
 
-    Beyond what `patch` does for mmcv, it puts those classes in the place of mmcv's own: in the
-    registry, and in `mmcv.ops` and its submodules. Calling it again changes nothing.
+    Where mmcv lacks its extension, as mmcv-lite does, that makes `mmcv.ops` importable. Calling it
+    again changes nothing.
 
     Returns:
         A handle that has `undo()` and is a context manager.
 
     Raises:
-        ImportError: if neither mmcv nor mmcv-lite is installed, or it is older than 2.0.
+        ModuleNotFoundError: if neither mmcv nor mmcv-lite is installed.
 
     Examples:
         >>> with patch_mmcv():
@@ -89,15 +100,10 @@ def patch_mmcv() -> Patch:
         >>> DeformConv2dPack(4, 6, 3)(torch.randn(1, 4, 8, 8)).shape
         torch.Size([1, 6, 6, 6])
     """
-    mmcv = _import_library("mmcv", "mmcv-lite")
-    if int(mmcv.__version__.split(".")[0]) < 2:
-        raise ImportError(
-            f"patch_mmcv: mmcv must be 2.0 or later but is {mmcv.__version__}. Call "
-            "deformkit.patch() instead."
-        )
-    patch_for_good("mmengine")
+    _import_library("mmcv", "mmcv-lite")
     with contextlib.ExitStack() as on_failure:
-        handle = on_failure.enter_context(Patch("mmcv", "mmcv_classes"))
+        handle = on_failure.enter_context(Patch("mmcv"))
+        # This puts its layers into mmengine's registry.
         importlib.import_module("mmcv.ops")
         on_failure.pop_all()
     return handle

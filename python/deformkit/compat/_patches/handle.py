@@ -2,29 +2,34 @@
 
 import contextlib
 import importlib
+import pkgutil
 import sys
 import threading
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+import weakref
+from importlib.util import resolve_name
+from types import FunctionType, ModuleType
 from typing import Any
 
-from deformkit.compat._patches.changes import Changes, loaded_modules, run_module
-from deformkit.compat._patches.hook import Finder
+from deformkit._runtime.checks import fail
+from deformkit.compat._patches import stand_ins
+from deformkit.compat._patches.changes import Changes, Record, loaded_modules, rebind
+from deformkit.compat._patches.fallbacks import module_with_fallback, optional_imports
+from deformkit.compat._patches.hook import installed_finder
 from deformkit.compat._patches.rule import Rule
-from deformkit.compat._patches.stand_ins import is_stand_in
-from deformkit.compat._patches.table import rule_for
+from deformkit.compat._patches.table import entries_for, project_of, rule_for
 
 
-class _Project:
+class _Project(Record):
     """One project's patch. It lasts while a handle holds it."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.holders: list[Patch] = []
-        self.undo = contextlib.ExitStack()
-        self.switched: list[str] = []
 
 
 _in_force: dict[str, _Project] = {}
+# The dotted names that the user vouches for.
+_trusted: set[str] = set()
 _lock = threading.RLock()
 
 
@@ -33,75 +38,114 @@ def _load_rule(name: str) -> Rule:
     return getattr(importlib.import_module(f"{__package__}.projects.{file}"), member)
 
 
-def _change(module: ModuleType, name: str, is_fresh: bool, failure: str | None = None) -> None:
-    rule = _load_rule(name)
+def _record_for(rule: str) -> Record:
+    # An import that found its stand-in just before another thread's undo still gets it.
+    return _in_force.get(project_of(rule)) or Record()
+
+
+def _change(module: ModuleType, name: str, rule: Rule | None = None) -> None:
+    rule = rule or _load_rule(name)
     with _lock:
-        project = _in_force.get(name.split(".")[0])
-        # An import that found its stand-in just before another thread's undo still gets it.
-        if project is None and failure is None:
+        if project_of(name) not in _in_force or stand_ins.is_stand_in(module):
             return
-        project = project or _Project()
-        changes = Changes(module, is_fresh, project.undo, project.switched)
+        changes = Changes(module, _record_for(name), _trusted)
         try:
-            if failure is not None:
-                changes.stand_in(rule, failure)
-            elif not is_stand_in(module):
-                changes.carry_out(rule)
+            _revive_dummies(module, rule)
+            changes.carry_out(rule)
         except Warning:
             raise
         except Exception as error:
             # A version that we cannot patch must not break the import.
-            changes.warn(f"switching it failed with {error!r}")
+            changes.warn("", f"switching it failed with {error!r}")
 
 
-# The modules that were half imported as a patch began, each with its rule's name.
-_awaited: dict[str, tuple[ModuleType, str]] = {}
+def _run(module: ModuleType, loader: Any, rule: Rule) -> None:
+    """An extension that the module may do without stays missing for the rest of the program."""
+    loans, package = installed_finder().loans, module.__package__
+    borrowed = {
+        (threading.get_ident(), resolve_name(name, package)): extension
+        for name, extension in rule.borrows.items()
+        if package or not name.startswith(".")
+    }
+    had, before = set(sys.modules), {key: loans[key] for key in borrowed if key in loans}
+    loans.update(borrowed)
+    try:
+        with rule.importing():
+            loader.exec_module(module)
+    finally:
+        for key in borrowed.keys() - before.keys():
+            del loans[key]
+        lent = [sys.modules.get(name) for _, name in borrowed]
+        if rule.names:
+            lent += [vars(module).get(name) for name in optional_imports(module)]
+        for extension in filter(stand_ins.is_stand_in, lent):
+            if extension is not None and extension.__name__ not in had:
+                stand_ins.withdraw(extension)
 
 
-class _AwaitedSpec(ModuleSpec):
-    """Python clears a spec's `_initializing` as the import ends, and gives no other sign."""
+def _revive_dummies(module: ModuleType, rule: Rule) -> None:
+    """Imported without their extension, detectron2, detrex and APE drop their layers for dummies.
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "_initializing" and not value:
-            self.__class__ = ModuleSpec  # type: ignore[assignment]
-            _change_awaited(self.name)
-
-
-def _change_awaited(name: str) -> None:
-    module, rule = _awaited.pop(name, (None, ""))
-    # A module whose import has failed is gone.
-    if module is not None and sys.modules.get(name) is module:
-        _change(module, rule, False)
-
-
-def _change_once_imported(module: ModuleType, rule: str) -> None:
-    spec = module.__spec__
-    if spec is None or not getattr(spec, "_initializing", False):
-        return _change(module, rule, False)
-    _awaited[spec.name] = module, rule
-    spec.__class__ = _AwaitedSpec
-    # Another thread may have ended the import meanwhile.
-    if not getattr(spec, "_initializing", False):
-        _change_awaited(spec.name)
+    Only running the module again brings the layers back. That is for good: without the patch, they
+    are the project's own.
+    """
+    before = vars(module).copy()
+    marks = ("create_dummy_class.<locals>.", "create_dummy_func.<locals>.")
+    members = {k: v for k, v in before.items() if issubclass(type(v), (type, FunctionType))}
+    dropped = [name for name, member in members.items() if member.__qualname__.startswith(marks)]
+    if not dropped or getattr(module.__spec__, "_initializing", False):
+        return
+    try:
+        _run(module, module.__loader__, rule)
+        functions = [name for name in rule.names if isinstance(before.get(name), type)]
+        revived = {name: vars(module)[name] for name in (*dropped, *functions)}
+    finally:
+        vars(module).update(before)
+    for name, member in revived.items():
+        rebind(lambda value, dummy=before[name]: value is dummy, member)  # type: ignore[misc]
 
 
-def execute(module: ModuleType, name: str, loader: Any, failure: str | None) -> None:
-    """Runs a module that is being imported, unless a `failure` prevents that, and patches it."""
+def may_stand_in(name: str, rule: str, package: str | None = None) -> bool:
+    """Whether the import in progress gets a stand-in, or a function that needs one."""
+    module = module_with_fallback(sys._getframe(), package)
+    if module is None or module in _trusted:
+        return True
+    # A module of the table is spoken of once its own functions have been looked at.
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if _load_rule(rule).members and rule_for(module, file) is None:
+        _record_for(rule).warn(
+            module,
+            f"it has a fallback for {name}, which runs as it does without the patch. If that "
+            f'computes the same, call deformkit.patch(trusted=["{module}"]) before importing it',
+        )
+    return False
+
+
+def execute(module: ModuleType, rule: str, loader: Any, failure: str | None) -> None:
+    """Runs and patches a module that is being imported, or after a `failure` stands in for it."""
     if failure is None:
-        rule = _load_rule(name)
-        try:
-            run_module(module, loader, rule)
-        except Exception as error:
-            if not rule.is_own_package(module):
-                raise
-            failure = f"does not load ({error!r})"
-    _awaited.pop(module.__name__, None)
-    _change(module, name, True, failure)
+        _run(module, loader, _load_rule(rule))
+        return _change(module, rule)
+    with _lock:
+        Changes(module, _record_for(rule), _trusted).stand_in(_load_rule(rule), failure)
 
 
-# It is never taken off sys.meta_path, which another thread may be walking.
-_finder = Finder(_in_force, execute)
+class _Importing:
+    """Takes the place of a spec's true `_initializing`, which Python drops as the import ends."""
+
+
+def _change_once_imported(name: str, rule: str) -> None:
+    module = sys.modules[name]
+    if not (is_importing := getattr(module.__spec__, "_initializing", False)):
+        _change(module, rule)
+    elif is_importing is True:
+        module.__spec__._initializing = flag = _Importing()  # type: ignore[union-attr]
+        weakref.finalize(flag, _change_unless_failed, name, module, rule)
+
+
+def _change_unless_failed(name: str, module: ModuleType, rule: str) -> None:
+    if sys.modules.get(name) is module:
+        _change(module, rule)
 
 
 def _end(project: str) -> None:
@@ -109,6 +153,8 @@ def _end(project: str) -> None:
         _in_force[project].undo.close()
     finally:
         del _in_force[project]
+        if not _in_force:
+            _trusted.clear()
 
 
 class Patch:
@@ -118,21 +164,26 @@ class Patch:
     them: a patch from before the block stays in force, and so does one of another thread.
     """
 
-    def __init__(self, *projects: str) -> None:
+    def __init__(self, *projects: str, trusted: tuple[str, ...] = ()) -> None:
         self._projects, self._thread = projects, threading.get_ident()
-        with _lock:
-            if projects and _finder not in sys.meta_path:
-                sys.meta_path.insert(0, _finder)
-            new = [project for project in projects if project not in _in_force]
-            for project in projects:
-                _in_force.setdefault(project, _Project()).holders.append(self)
-            try:
-                for name, module in loaded_modules() if new else ():
-                    if (rule := rule_for(name)) and rule.split(".")[0] in new:
-                        _change_once_imported(module, rule)
-            except BaseException:
-                self.__exit__()
-                raise
+        if not projects:
+            return
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            with _lock:
+                finder = installed_finder()
+                finder.projects, finder.patches = _in_force, sys.modules[__name__]
+                _trusted.update(trusted)
+                new = [project for project in projects if project not in _in_force]
+                for project in projects:
+                    _in_force.setdefault(project, _Project()).holders.append(self)
+                for name, names in loaded_modules() if new or trusted else ():
+                    rule = entries_for(name) and rule_for(name, names.get("__file__"))
+                    if rule and project_of(rule) in (projects if trusted else new):
+                        _change_once_imported(name, rule)
+            for name in trusted:
+                _switch_trusted(name)
+            on_failure.pop_all()
 
     def _held(self) -> list[str]:
         return [p for p in self._projects if p in _in_force and self in _in_force[p].holders]
@@ -174,10 +225,21 @@ class Patch:
         return Patch, ()
 
 
+def _switch_trusted(name: str) -> None:
+    """It need not be in the table. It imports the module, so it must not hold the lock."""
+    try:
+        member = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        fail("patch", f"trusted names {name!r}, which does not import: {error}.")
+    if not isinstance(member, ModuleType) and not hasattr(member, "__qualname__"):
+        fail("patch", f"trusted names {name!r}, which is {member!r} and no function or module.")
+    if isinstance(member, ModuleType):
+        return _change(member, "research.FUNCTIONS", Rule())
+    module = sys.modules[member.__module__]
+    _trusted.add(f"{module.__name__}.{member.__qualname__}")
+    _change(module, "research.FUNCTIONS", Rule(names=[member.__qualname__]))
+
+
 def patch_for_good(*projects: str) -> None:
     """No block's end removes this patch."""
-    with _lock:
-        if any(
-            p not in _in_force or all(h._thread for h in _in_force[p].holders) for p in projects
-        ):
-            Patch(*projects)._thread = 0
+    Patch(*projects)._thread = 0

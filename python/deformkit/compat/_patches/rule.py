@@ -1,45 +1,25 @@
 """How a project's file describes one of its modules."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
-
-Function = Callable[..., Any]
-
-
-class Form(NamedTuple):
-    """One meaning that a plain-PyTorch function may have.
-
-    Forks change layouts and keep names, so a function is switched only if it agrees with `ours` on
-    the argument lists from `examples`. `ours` may return NotImplemented to leave a call to it.
-    """
-
-    ours: Function
-    examples: Callable[[], Sequence[Sequence[Any]]]
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """Our functions have their originals' parameters, and may add optional ones at the end."""
-
-    # Plain-PyTorch functions, as "name" or "Class.method", and the forms that each may have.
-    functions: Mapping[str, Sequence[Form]] = dataclasses.field(default_factory=dict)
-    # Whether traces and exports record our operator in those. Their own code suits more converters.
+    # Functions and autograd functions, as "name" or "Class.method". Each is switched if the module
+    # has a checked version of it.
+    names: Sequence[str] = ()
+    # Whether traces and exports record our operator in place of a plain-PyTorch function, or of a
+    # compiled one that has an ONNX form. The project's own code suits its own converters.
     exports_ours: bool = False
-    # Autograd functions, and what takes the place of each one's `apply`.
-    applies: Mapping[str, Function] = dataclasses.field(default_factory=dict)
-    # Whether those may have a forward pass on any device, though a backward pass on CUDA alone.
-    infers_anywhere: bool = False
-    # An extension's functions. Its stand-in has these alone.
-    kernels: Mapping[str, Function] = dataclasses.field(default_factory=dict)
-    # An extension, perhaps relative to the module, whose stand-in only this module may see.
-    borrows: str | None = None
-    # Names that the module gives to dummies if it is imported without its extension.
-    dummies: Sequence[str] = ()
-    # Whether a package in an extension's place is the project's own, and no namesake.
-    is_own_package: Callable[[ModuleType], bool] = lambda _: False
-    # Whether unrelated modules match the table's entry too, so that finding nothing is no news.
-    is_shared_name: bool = False
+    # For an extension, what its stand-in holds.
+    members: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Extensions, perhaps relative to the module, whose stand-in only this module may see, and the
+    # names of their rules.
+    borrows: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # A context in which the module is imported.
+    importing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     # What no field above can say. It is given the module's `Changes`.
     also: Callable[[Any], None] | None = None

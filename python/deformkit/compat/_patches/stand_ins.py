@@ -1,28 +1,20 @@
 """Modules that take the place of a compiled extension."""
 
-import contextlib
 import sys
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
-
-import torch
-from torch import Tensor
-
-from deformkit.compat._patches.hook import Finder
-from deformkit.compat._patches.rule import Function
 
 _MARK = "__deformkit_stand_in__"
 
 
 def is_stand_in(module: object) -> bool:
     """A namesake's `__getattr__` may answer to any name, so it is not asked."""
-    return _MARK in getattr(module, "__dict__", ())
+    return type(module) is ModuleType and _MARK in vars(module)
 
 
-def unsupplied(name: str, cause: str) -> Function:
+def unsupplied(name: str, cause: str) -> Callable[..., NoReturn]:
     def function(*_arguments: Any, **_keywords: Any) -> NoReturn:
         raise NotImplementedError(
             f"{name} needs {cause}. deformkit stands in for that extension, but does not supply "
@@ -36,7 +28,7 @@ def fill(module: ModuleType, members: Mapping[str, Any], failure: str = "is not 
     """Any other function imports too, as callers often ask for all of them at once."""
     name = module.__name__
 
-    def find_function(function: str) -> Function:
+    def find_function(function: str) -> Callable[..., NoReturn]:
         if function.startswith("_"):
             raise AttributeError(f"module {name!r} has no attribute {function!r}")
         return unsupplied(function, f"the full build of {name}, which {failure}")
@@ -47,10 +39,10 @@ def fill(module: ModuleType, members: Mapping[str, Any], failure: str = "is not 
         vars(module)["__getattr__"] = find_function
 
 
-def make(name: str, members: Mapping[str, Any]) -> ModuleType:
+def make(name: str, members: Mapping[str, Any], failure: str = "is not installed") -> ModuleType:
     module = ModuleType(name)
     module.__spec__ = ModuleSpec(name, BuiltinImporter())
-    fill(module, members)
+    fill(module, members, failure)
     return module
 
 
@@ -63,55 +55,3 @@ def withdraw(module: ModuleType) -> None:
         package, _, name = module.__name__.rpartition(".")
         if package in sys.modules and vars(sys.modules[package]).get(name) is module:
             delattr(sys.modules[package], name)
-
-
-class _Loans(threading.local):
-    def __init__(self) -> None:
-        self.members: dict[str, Mapping[str, Any]] = {}
-
-
-class _Lender(Finder):
-    """Decides as the extension is imported, since its borrower may first add to sys.path."""
-
-    def __init__(self) -> None:
-        super().__init__((), self._run)
-        self.loans = _Loans()
-
-    def watched_rule(self, module: str) -> str | None:
-        return module if module in self.loans.members else None
-
-    def is_extension(self, rule: str) -> bool:
-        return True
-
-    def _run(self, module: ModuleType, name: str, loader: Any, failure: str | None) -> None:
-        if failure is None:
-            loader.exec_module(module)
-        else:
-            fill(module, self.loans.members.get(name, {}), failure)
-
-
-_lender = _Lender()
-
-
-@contextlib.contextmanager
-def lent(name: str, members: Mapping[str, Any]) -> Iterator[None]:
-    """This thread can import a missing extension within the block, and not after it."""
-    if _lender not in sys.meta_path:
-        sys.meta_path.insert(0, _lender)
-    before = _lender.loans.members
-    _lender.loans.members = {**before, name: members}
-    try:
-        yield
-    finally:
-        _lender.loans.members = before
-        if name in sys.modules and is_stand_in(sys.modules[name]):
-            withdraw(sys.modules[name])
-
-
-def recomputed_gradients(
-    forward: Function, tensors: Sequence[Tensor], grad_output: Tensor
-) -> list[Tensor]:
-    """For backward functions that patched layers never reach: it runs the forward pass again."""
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    with torch.enable_grad():
-        return list(torch.autograd.grad(forward(*leaves), leaves, grad_output))

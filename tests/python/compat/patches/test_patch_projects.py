@@ -14,8 +14,10 @@ import callers
 import deformkit
 from callers import LEVELS, STARTS, attention_inputs
 from compat_support import assert_same, our_operators, randomise, results
+from deformkit.compat._patches import known
+from deformkit.compat._patches.fingerprint import Version
 from gather_reference import reference_aggregate
-from support import DTYPES, assert_near
+from support import DTYPES, assert_near, jit
 
 pytestmark = pytest.mark.filterwarnings("error:deformkit left")
 
@@ -25,12 +27,19 @@ TAIL = (3, 2, 1, 2, 1, 0, 1, 1, 2, 3, 1.5)
 before_and_after = pytest.mark.parametrize("is_imported_first", [False, True])
 
 
-def load_patched(tree, is_imported_first, name, *sources):
-    tree.add(name, *sources)
-    if is_imported_first:
-        importlib.import_module(name)
-    deformkit.patch()
-    return importlib.import_module(name)
+@pytest.fixture
+def load_patched(tree, check):
+    """`checked` are the module's checked functions. The others are a fork's own."""
+
+    def load(is_imported_first, name, *sources, checked=()):
+        tree.add(name, *sources)
+        check(name, *checked)
+        if is_imported_first:
+            importlib.import_module(name)
+        deformkit.patch()
+        return importlib.import_module(name)
+
+    return load
 
 
 def attention(value, locations, weights):
@@ -60,23 +69,27 @@ def check_every_dtype(device):
 @pytest.mark.parametrize(
     ("module", "imports", "extension"),
     [
-        ("models.ops.functions.ms_deform_attn_func", MSDA, "MSDA"),
+        ("models.ops.caller", MSDA, "MSDA"),
         ("groundingdino.caller", "from groundingdino import _C", "_C"),
         ("grounding_dino.groundingdino.caller", "from . import _C", "_C"),
         ("detrex.caller", "from detrex import _C", "_C"),
+        ("ape.caller", "from ape import _C", "torch.ops.ape"),
     ],
 )
-def test_the_attention_extension(module, imports, extension, tree, check_every_dtype):
-    attend = load_patched(
-        tree, False, module, imports, callers.attention_function(extension)
-    ).attend
+@pytest.mark.parametrize("levels", [{"shapes": LEVELS, "starts": STARTS}, {"shapes": LEVELS}])
+def test_the_attention_extension(
+    module, imports, extension, levels, load_patched, check_every_dtype
+):
+    source = callers.attention_function(extension, levels=", ".join(levels))
+    attend = load_patched(False, module, imports, source).attend
     check_every_dtype(
-        lambda value, *rest: attend(value, LEVELS, STARTS, *rest, 64),
+        lambda value, *rest: attend(value, *levels.values(), *rest, 64),
         attention,
         attention_inputs(2, 3),
     )
 
 
+@before_and_after
 @pytest.mark.parametrize(
     ("module", "imports", "name", "function"),
     [
@@ -94,13 +107,48 @@ def test_the_attention_extension(module, imports, extension, tree, check_every_d
         ),
     ],
 )
-def test_an_optional_extension_that_was_missed_before_the_patch(
-    module, imports, name, function, tree
-):
-    module = load_patched(tree, True, module, imports, callers.attention_function(name, function))
+def test_an_optional_extension(module, imports, name, function, is_imported_first, load_patched):
+    plain = "multi_scale_deformable_attn_pytorch"
+    sources = (imports, callers.attention_function(name, function), callers.plain_function(plain))
+    module = load_patched(is_imported_first, module, *sources, checked=[plain, function])
     tensors = attention_inputs(2, 3)
     found = results(lambda value, *rest: module.attend(value, LEVELS, STARTS, *rest, 64), *tensors)
     assert_same(found, results(attention, *tensors))
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+    def forward(self, value, locations, weights):
+        batch, pixels, *_ = value.shape
+        return self.attend(value.view(batch, pixels, 3, 4), LEVELS, STARTS, locations, weights, 64)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_known_autograd_function_traces_and_saves(load_patched, tmp_path):
+    source = callers.attention_function("MSDA")
+    module = load_patched(False, "ms_deform_attn", MSDA, source, checked=["MSDeformAttnFunction"])
+    jit.save(jit.trace(Attention(module.attend), attention_inputs(2, 3)), tmp_path / "trace.pt")
+    tensors = attention_inputs(2, 3)
+    assert_near(jit.load(tmp_path / "trace.pt")(*tensors), attention(*tensors))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["ms_deform_attn", "edited"])
+def test_the_older_onnx_exporter_writes_a_layer_on_the_stand_in(name, load_patched, tmp_path):
+    import onnxruntime
+
+    checked = [] if name == "edited" else ["MSDeformAttnFunction"]
+    module = load_patched(False, name, MSDA, callers.attention_function("MSDA"), checked=checked)
+    file, names = tmp_path / "layer.onnx", ["value", "locations", "weights"]
+    example = tuple(attention_inputs(2, 3, dtype=torch.float32))
+    torch.onnx.export(Attention(module.attend), example, file, input_names=names, dynamo=False)
+    tensors = attention_inputs(2, 3, dtype=torch.float32)
+    feed = {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
+    (found,) = onnxruntime.InferenceSession(file).run(None, feed)
+    assert_near(torch.from_numpy(found), attention(*(tensor.double() for tensor in tensors)))
 
 
 def test_mmcvs_extension_fills_the_callers_gradients(tree):
@@ -127,8 +175,8 @@ def test_mmcvs_extension_fills_the_callers_gradients(tree):
         ("src.zoo.rtdetr.utils", "deformable_attention_core_func", (2, 3)),
     ],
 )
-def test_plain_functions(module, name, points, is_imported_first, tree, check_every_dtype):
-    module = load_patched(tree, is_imported_first, module, callers.plain_function(name))
+def test_plain_functions(module, name, points, is_imported_first, load_patched, check_every_dtype):
+    module = load_patched(is_imported_first, module, callers.plain_function(name), checked=[name])
     function, tensors = getattr(module, name), attention_inputs(*points)
 
     def call(value, *rest):
@@ -136,14 +184,18 @@ def test_plain_functions(module, name, points, is_imported_first, tree, check_ev
 
     assert our_operators(call, *tensors) == ATTENTION
     check_every_dtype(call, attention, tensors)
+    mixed = (tensors[0].bfloat16(), tensors[1].float(), tensors[2].bfloat16())
+    with torch.autocast("cpu"):
+        assert call(*mixed).dtype == torch.float32, "as grid_sample's"
     deformkit.patch().undo()
     assert our_operators(call, *tensors) == []
 
 
 @pytest.mark.parametrize("package", ["rfdetr.models", "a_fork"])
-def test_a_value_whose_pixels_come_last(package, tree, check_every_dtype):
+def test_a_value_whose_pixels_come_last(package, load_patched, check_every_dtype):
     source = callers.plain_function("ms_deform_attn_core_pytorch", "value.permute(0, 3, 1, 2)")
-    module = load_patched(tree, False, f"{package}.ops.functions.ms_deform_attn_func", source)
+    name = f"{package}.ops.functions.ms_deform_attn_func"
+    module = load_patched(False, name, source, checked=["ms_deform_attn_core_pytorch"])
 
     def call(value, locations, weights):
         value, weights = value.permute(0, 2, 3, 1).contiguous(), weights.flatten(3)
@@ -153,38 +205,45 @@ def test_a_value_whose_pixels_come_last(package, tree, check_every_dtype):
     check_every_dtype(call, attention, attention_inputs(2, 3))
 
 
-def test_a_sampler_of_the_users_own_is_still_called(tree):
+def test_a_sampler_is_known_by_its_code_and_not_by_its_name(tree, check, load_patched):
+    sampler = """
+        import torch
+
+        def {}(input, grid, padding_mode="zeros", align_corners=False):
+            return torch.grid_sampler(input, grid, {}, 0, False)
+    """
     source = """
         import callers
 
-        def _bilinear_grid_sample(output):
-            return output
-
         def ms_deform_attn_core_pytorch(
-            value, value_spatial_shapes, sampling_locations, attention_weights,
-            value_spatial_shapes_hw=None, grid_sample=_bilinear_grid_sample,
+            value, shapes, locations, weights, value_spatial_shapes_hw=None, grid_sample=None
         ):
-            return grid_sample(callers.attention(
-                value.permute(0, 3, 1, 2), value_spatial_shapes, sampling_locations,
-                attention_weights,
-            ))
+            output = callers.attention(value.permute(0, 3, 1, 2), shapes, locations, weights)
+            return output if grid_sample is None else "theirs"
     """
-    module = load_patched(tree, False, "rfdetr.models.ops.functions.ms_deform_attn_func", source)
-    function = module.ms_deform_attn_core_pytorch
+    tree.add("samplers", sampler.format("_bilinear_grid_sample", 0))
+    check("samplers", "_bilinear_grid_sample")
+    renamed = tree.load("renamed", sampler.format("sample", 0)).sample
+    edited = tree.load("edited", sampler.format("_bilinear_grid_sample", 1))._bilinear_grid_sample
+    name = "ms_deform_attn_core_pytorch"
+    function = getattr(load_patched(False, "ms_deform_attn_func", source, checked=[name]), name)
     value, locations, weights = tensors = attention_inputs(2, 3)
     arguments = (value.permute(0, 2, 3, 1).contiguous(), LEVELS, locations, weights.flatten(3))
-    assert our_operators(function, *arguments) == ATTENTION
-    assert_near(function(*arguments), attention(*tensors))
-    assert_near(function(*arguments, grid_sample=torch.neg), -attention(*tensors))
+    assert_near(function(*arguments, grid_sample=renamed), attention(*tensors))
+    with pytest.warns(RuntimeWarning, match='trusted=."edited._bilinear_grid_sample"') as found:
+        assert {function(*arguments, grid_sample=edited) for _ in range(2)} == {"theirs"}
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("method", ["default", "discrete"])
 @pytest.mark.parametrize("last_column", ["height - 1", "width - 1"])
-@pytest.mark.parametrize("project", ["rtdetr", "dfine"])
-def test_unequal_points_per_level(project, last_column, method, tree):
-    is_split = project == "dfine"
+@pytest.mark.parametrize("project", ["src.zoo.rtdetr", "engine.deim"])
+def test_unequal_points_per_level(project, last_column, method, tree, check):
+    is_split = project == "engine.deim"
     value = "torch.cat(value, 3).permute(0, 3, 1, 2)" if is_split else "value"
-    module = tree.load(f"src.zoo.{project}.utils", callers.points_per_level(value, last_column))
+    tree.add(f"{project}.utils", callers.points_per_level(value, last_column))
+    check(f"{project}.utils", "deformable_attention_core_func_v2")
+    module = importlib.import_module(f"{project}.utils")
     earlier, tensors = module.Layer(method), attention_inputs(7)
 
     def through(layer):
@@ -230,6 +289,29 @@ def test_the_dcnv3_extension(name, last, dtype, tree):
         assert_near(found, wanted)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_the_older_onnx_exporter_writes_a_function_on_dcnv3s_stand_in(tree, tmp_path):
+    import onnxruntime
+
+    deformkit.patch()
+    extension = importlib.import_module("DCNv3")
+
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda _, *tensors: extension.dcnv3_forward(*tensors, *TAIL, 256))
+
+    class Layer(torch.nn.Module):
+        def forward(self, input, offset, mask):
+            return Function.apply(input, offset, mask)
+
+    file, names = tmp_path / "layer.onnx", ["input", "offset", "mask"]
+    example = tuple(aggregation_inputs(6, torch.float32)[:3])
+    torch.onnx.export(Layer(), example, file, input_names=names, dynamo=False)
+    tensors = aggregation_inputs(6, torch.float32)
+    feed = {name: tensor.numpy() for name, tensor in zip(names, tensors[:3], strict=True)}
+    (found,) = onnxruntime.InferenceSession(file).run(None, feed)
+    assert_near(torch.from_numpy(found), aggregation(*tensors)[0])
+
+
 def test_dcnv3_has_a_version_while_it_stands_in(tree):
     with deformkit.patch():
         importlib.import_module("DCNv3")
@@ -238,17 +320,36 @@ def test_dcnv3_has_a_version_while_it_stands_in(tree):
         importlib.metadata.version("DCNv3")
 
 
-@pytest.mark.parametrize("is_cloned", [False, True])
-def test_the_dcnv4_package(is_cloned, tree, check_every_dtype):
-    if is_cloned:
-        tree.add("DCNv4.functions.dcnv4_func", "raise NotImplementedError('unknown GPU')")
-        tree.add("DCNv4.__init__", "from .functions import dcnv4_func")
+def test_a_copy_of_dcnv4_runs_its_own_python(tree):
+    source = """
+        import torch
+        from DCNv4 import ext
+
+        if torch.cuda.get_device_properties(0).major not in (7, 8, 9):
+            raise NotImplementedError
+    """
+    tree.add("DCNv4.functions.flash_deform_attn_func", source)
+    tree.add("DCNv4.__init__", "from .functions import flash_deform_attn_func\nclass DCNv4: pass")
+    query = torch.cuda.get_device_properties
+    deformkit.patch()
+    with pytest.warns(RuntimeWarning, match="none of the functions"):
+        package = importlib.import_module("DCNv4")
+    assert package.DCNv4.__module__ == "DCNv4"
+    assert callable(package.functions.flash_deform_attn_func.ext.dcnv4_backward)
+    assert torch.cuda.get_device_properties is query
+    tree.forget()
+    with pytest.raises(SyntaxError):
+        tree.load("DCNv4.__init__", "def broken(:")
+
+
+def test_the_dcnv4_package(tree, check_every_dtype):
     deformkit.patch()
     import DCNv4
     from DCNv4 import ext
     from DCNv4.functions import DCNv4Function, FlashDeformAttnFunction
     from DCNv4.modules.flash_deform_attn import FlashDeformAttn
 
+    assert pickle.loads(b"cDCNv4.modules.dcnv4\nCenterFeatureScaleModule\n)R.").state_dict() == {}
     assert DCNv4.DCNv4 is deformkit.compat.dcnv4.DCNv4
     assert FlashDeformAttn is DCNv4.FlashDeformAttn is deformkit.compat.dcnv4.FlashDeformAttn
 
@@ -296,79 +397,129 @@ DCN_V2 = """
     import torch
     import _ext
 
-    SIZES = (3, 3, 1, 1, 1, 1, 1, 1, 1)
-
     class _DCNv2(torch.autograd.Function):
         @staticmethod
-        def forward(
-            ctx, input, offset, mask, weight, bias, stride, padding, dilation, deformable_groups
-        ):
-            return _ext.dcn_v2_forward(input, weight, bias, offset, mask, *SIZES)
+        def forward(ctx, input, offset, mask, weight, bias, stride, padding, dilation, groups):
+            ctx.sizes = (*weight.shape[2:], *[stride] * 2, *[padding] * 2, *[dilation] * 2, groups)
+            ctx.save_for_backward(input, weight, bias, offset, mask)
+            return _ext.dcn_v2_forward(input, weight, bias, offset, mask, *ctx.sizes)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return *_ext.dcn_v2_backward(*ctx.saved_tensors, grad, *ctx.sizes), *[None] * 4
 
     dcn_v2_conv = _DCNv2.apply
 """
 
 
-def test_dcn_v2(tree):
-    input, offset, mask, weight, bias = tensors = conv_inputs()
-    expected = results(convolution, *tensors)
-    output, pull_back = expected["output"], torch.autograd.functional.vjp
-    gradients = pull_back(convolution, tuple(tensors), output)[1]
-    module = load_patched(tree, False, "networks.DCNv2.dcn_v2", DCN_V2)
+def test_dcn_v2(tree, load_patched):
+    expected = results(convolution, *(tensors := conv_inputs()))
+    module = load_patched(False, "networks.DCNv2.dcn_v2", DCN_V2, checked=["_DCNv2"])
     assert_same(results(lambda *t: module.dcn_v2_conv(*t, 1, 1, 1, 1), *tensors), expected)
-    arguments = (input, weight, bias, offset, mask)
-    assert_near(module._ext.dcn_v2_forward(*arguments, *module.SIZES), output)
-    with torch.no_grad():
-        found = module._ext.dcn_v2_backward(*arguments, output, *module.SIZES)
-    torch.testing.assert_close(found, gradients)
     with pytest.raises(NotImplementedError, match="psroi_pooling_forward needs the full build"):
-        module._ext.dcn_v2_psroi_pooling_forward(input)
+        module._ext.dcn_v2_psroi_pooling_forward(tensors[0])
     with pytest.raises(ModuleNotFoundError, match="_ext"):
         tree.load("unrelated", "import _ext")
 
 
-def test_centernets_own_copy_of_dcn_v2(tree):
-    tensors = conv_inputs()
-    expected = results(convolution, *tensors)
-    classes = "class DCNv2Function: pass\nclass DCNv2PoolingFunction: pass"
-    tree.add("networks.DCNv2.dcn_v2_func", "from ._ext import dcn_v2 as _backend", classes)
-    module = load_patched(tree, False, "networks.DCNv2.dcn_v2", "from .dcn_v2_func import *")
-    deformkit.patch().undo()
-    assert isinstance(module.DCNv2Function, type)
-    deformkit.patch()
-    assert_same(results(module.DCNv2Function(1, 1, 1, 1), *tensors), expected)
-    with pytest.raises(NotImplementedError, match="Position-sensitive RoI pooling"):
-        module.DCNv2PoolingFunction(1.0, 7, 4, True)
+def test_a_dcn_v2_that_clamps_its_offsets_still_does(load_patched):
+    expected = results(convolution, *(tensors := conv_inputs()))
+    clamped = results(convolution, tensors[0], tensors[1].clamp(-0.5, 0.5), *tensors[2:])
+    source = DCN_V2.replace("ctx.sizes = ", "offset = offset.clamp(-0.5, 0.5); ctx.sizes = ")
+    with pytest.warns(RuntimeWarning, match="left dcn_v2._DCNv2 alone"):
+        module = load_patched(False, "dcn_v2", source)
+    assert not clamped["output"].allclose(expected["output"])
+    assert_same(results(lambda *t: module.dcn_v2_conv(*t, 1, 1, 1, 1), *tensors), clamped)
 
 
-BASICSR = callers.gpu_only_convolutions("DeformConvFunction", "ModulatedDeformConvFunction")
+def test_dcn_v2_as_a_package_that_is_not_installed(tree):
+    with deformkit.patch():
+        assert tree.load("fairmot", "from dcn_v2 import DCN").DCN is deformkit.compat.dcn_v2.DCN
+
+
+def test_centernets_copy_of_dcn_v2_with_a_static_function(load_patched):
+    source = """
+        import torch
+        from ._ext import dcn_v2 as _backend
+
+        SIZES = (3, 3, 1, 1, 1, 1, 1, 1, 1)
+
+        class DCNv2Function(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, offset, mask, weight, bias):
+                ctx.save_for_backward(x, weight, bias, offset, mask)
+                y = x.new_empty(2, 3, 5, 6)
+                _backend.dcn_v2_cuda_forward(x, weight, bias, None, offset, mask, y, None, *SIZES)
+                return y
+
+            @staticmethod
+            def backward(ctx, dy):
+                x, weight, bias, offset, mask = ctx.saved_tensors
+                dx, dweight, dbias, doffset, dmask = found = [0 * t for t in ctx.saved_tensors]
+                _backend.dcn_v2_cuda_backward(
+                    x, weight, bias, None, offset, mask, None, *found, dy, *SIZES
+                )
+                return dx, doffset, dmask, dweight, dbias
+    """
+    expected = results(convolution, *(tensors := conv_inputs()))
+    with pytest.warns(RuntimeWarning, match="DCNv2Function alone"):
+        module = load_patched(False, "networks.DCNv2.dcn_v2_func", source)
+    assert_same(results(module.DCNv2Function.apply, *tensors), expected)
+
+
+def test_centernets_copy_of_dcn_v2_whose_instances_are_called(tree, monkeypatch):
+    expected = results(convolution, *(tensors := conv_inputs()))
+    name = "networks.DCNv2.dcn_v2_func"
+    owner = tree.load(name, "class DCNv2Function: 'dcn_v2_cuda_forward'").DCNv2Function
+    monkeypatch.setitem(known.checked_versions(), Version(owner, ()).fingerprint, "dcn_v2_instance")
+    module = tree.load("networks.DCNv2.dcn_v2", "from .dcn_v2_func import *")
+    with deformkit.patch():
+        assert_same(results(module.DCNv2Function(1, 1, 1, 1), *tensors), expected)
+    assert module.DCNv2Function is owner
+
+
+FUNCTIONS = ("DeformConvFunction", "ModulatedDeformConvFunction")
+BASICSR = "try:\n from . import deform_conv_ext as _C\nexcept ImportError:\n pass"
+DBNET = """
+    from types import SimpleNamespace
+    from .. import deform_conv_cuda as kernels, deform_pool_cuda
+
+    _C = SimpleNamespace(
+        deform_conv_forward=kernels.deform_conv_forward_cuda,
+        deform_conv_backward_input=kernels.deform_conv_backward_input_cuda,
+        deform_conv_backward_parameters=kernels.deform_conv_backward_parameters_cuda,
+        modulated_deform_conv_forward=kernels.modulated_deform_conv_cuda_forward,
+        modulated_deform_conv_backward=kernels.modulated_deform_conv_cuda_backward,
+    )
+"""
 NAMES = ("DeformConv", "ModulatedDeformConv", "deform_conv", "modulated_deform_conv")
 DETECTRON2 = (
-    callers.gpu_only_convolutions("_DeformConv", "_ModulatedDeformConv"),
+    "detectron2.layers.deform_conv",
     callers.dummies_without("detectron2", *NAMES),
+    ("_DeformConv", "_ModulatedDeformConv"),
 )
 
 
 @pytest.mark.parametrize(
-    ("name", "sources", "is_imported_first"),
+    ("name", "imports", "functions", "is_imported_first"),
     [
-        ("basicsr.ops.dcn.deform_conv", [BASICSR], False),
-        ("basicsr.ops.dcn.deform_conv", [BASICSR], True),
-        (
-            "assets.ops.dcn.functions.deform_conv",
-            ["from .. import deform_conv_cuda", BASICSR],
-            False,
-        ),
-        ("detectron2.layers.deform_conv", DETECTRON2, False),
-        ("detectron2.layers.deform_conv", DETECTRON2, True),
+        ("basicsr.ops.dcn.deform_conv", BASICSR, FUNCTIONS, False),
+        ("basicsr.ops.dcn.deform_conv", BASICSR, FUNCTIONS, True),
+        ("assets.ops.dcn.functions.deform_conv", DBNET, FUNCTIONS, False),
+        ("maskrcnn_benchmark.layers.deform_conv", "from .. import _C", FUNCTIONS, False),
+        (*DETECTRON2, False),
+        (*DETECTRON2, True),
     ],
 )
-def test_layers_that_refuse_the_cpu(name, sources, is_imported_first, tree, check_every_dtype):
+def test_layers_that_refuse_the_cpu(
+    name, imports, functions, is_imported_first, tree, check, load_patched, check_every_dtype
+):
     input, offset, _, weight, _ = tensors = conv_inputs()
     expected = results(convolution, *tensors)
     expected_plain = convolution(input, offset, None, weight, None)
-    tree.add(name, *sources)
-    user = load_patched(tree, is_imported_first, "user", f"from {name} import {', '.join(NAMES)}")
+    tree.add(name, callers.convolutions(*functions), imports)
+    check(name, *functions)
+    user = load_patched(is_imported_first, "user", f"from {name} import {', '.join(NAMES)}")
     layer = user.ModulatedDeformConv()
     layer.held = user.modulated_deform_conv
     for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
@@ -384,8 +535,23 @@ def test_layers_that_refuse_the_cpu(name, sources, is_imported_first, tree, chec
             function(*tensors)
 
 
-def test_the_rest_of_detectron2_still_misses_its_extension(tree):
-    load_patched(tree, False, "detectron2.layers.deform_conv", *DETECTRON2)
+def test_an_edited_convolution_runs_on_the_kernels(load_patched, check_every_dtype):
+    source = callers.convolutions(*FUNCTIONS, is_gpu_only=False)
+    with pytest.warns(RuntimeWarning, match="Function alone"):
+        module = load_patched(False, "basicsr.ops.dcn.deform_conv", BASICSR, source)
+    deformkit.patch().undo()
+    input, offset, _, weight, _ = tensors = conv_inputs()
+    expected = results(lambda x, o, w: convolution(x, o, None, w, None), input, offset, weight)
+    assert_same(results(module.DeformConv(), input, offset, weight), expected)
+    check_every_dtype(module.ModulatedDeformConv(), convolution, tensors)
+    with pytest.raises(deformkit.ArgumentError, match=r"output is \(2, 3, 5, 7\) but the result"):
+        output, options = torch.empty(2, 3, 5, 7), (3, 3, *[1] * 9)
+        module._C.deform_conv_forward(input, weight, offset, output, None, None, *options)
+
+
+def test_the_rest_of_detectron2_still_misses_its_extension(tree, load_patched):
+    name, imports, functions = DETECTRON2
+    load_patched(False, name, callers.convolutions(*functions), imports, checked=functions)
     source = "from detectron2 import _C\nclass COCOeval: pass\nclass COCOeval_opt(COCOeval): pass"
     evaluator = tree.load("detectron2.evaluation.fast_eval_api", source)
     assert evaluator.COCOeval_opt is evaluator.COCOeval
@@ -393,15 +559,8 @@ def test_the_rest_of_detectron2_still_misses_its_extension(tree):
         tree.load("detectron2.utils.collect_env", "from detectron2 import _C")
 
 
-def test_dbnets_pooling_imports_and_says_that_it_is_missing(tree):
-    source = "from .. import deform_pool_cuda\ndef deform_roi_pooling(): raise NotImplementedError"
-    module = load_patched(tree, False, "assets.ops.dcn.functions.deform_pool", source)
-    with pytest.raises(NotImplementedError, match="Position-sensitive RoI pooling needs"):
-        module.deform_roi_pooling()
-
-
 @before_and_after
-def test_basicvsr_builds_its_alignment_without_a_gpu(is_imported_first, tree, monkeypatch):
+def test_basicvsr_builds_its_alignment_without_a_gpu(is_imported_first, load_patched, monkeypatch):
     source = """
         import torch, torchvision
 
@@ -413,34 +572,23 @@ def test_basicvsr_builds_its_alignment_without_a_gpu(is_imported_first, tree, mo
                     self.align = torchvision.ops.DeformConv2d(channels, 3, 3, padding=1)
     """
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    module = load_patched(tree, is_imported_first, "basicsr.archs.basicvsrpp_arch", source)
+    module = load_patched(is_imported_first, "basicsr.archs.basicvsrpp_arch", source)
     model = randomise(module.BasicVSRPlusPlus()).double()
     assert our_operators(model.align, *conv_inputs()[:2]) == CONV
     deformkit.patch().undo()
     assert not hasattr(module.BasicVSRPlusPlus(), "align")
 
 
-def test_internimages_plain_form(tree):
+def test_internimages_plain_form(tree, monkeypatch):
     source = """
-        import torch
-
-        def dcnv3_core_pytorch(
-            input, offset, mask, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h,
-            dilation_w, group, group_channels, offset_scale,
-        ):
-            from gather_reference import reference_aggregate
-
-            options = dict(
-                kernel_size=(kernel_h, kernel_w), stride=(stride_h, stride_w),
-                padding=(pad_w, pad_h), dilation=(dilation_h, dilation_w), groups=group,
-                offset_scale=offset_scale, remove_center=False, edge_gradient=True,
-            )
-            zeros = torch.zeros(*offset.shape[:3], input.shape[3])
-            return reference_aggregate((input, offset, mask), zeros, options)[0].to(input.dtype)
+        def dcnv3_core_pytorch(input, offset, mask, kh, kw, sh, sw, ph, pw, dh, dw, g, c, scale):
+            raise NotImplementedError
     """
     function = tree.load("ops_dcnv3.functions.dcnv3_func", source).dcnv3_core_pytorch
-    arguments = (*aggregation_inputs(6)[:3], *TAIL[:4], 0, 1, *TAIL[6:])
-    expected = function(*arguments)
+    fingerprint = Version(function, ()).fingerprint
+    monkeypatch.setitem(known.checked_versions(), fingerprint, "dcnv3_grid_sample")
+    *tensors, grad_output = aggregation_inputs(6)
+    expected = aggregation(*tensors, grad_output, edge_gradient=True)[0]
     deformkit.patch()
-    assert our_operators(function, *arguments) == ["deform_aggregate2d"]
-    assert_near(function(*arguments), expected)
+    # The original pads each axis by the other's amount.
+    assert_near(function(*tensors, *TAIL[:4], 0, 1, *TAIL[6:]), expected)

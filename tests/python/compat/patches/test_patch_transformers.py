@@ -131,5 +131,5 @@ def test_it_says_when_it_finds_nothing(monkeypatch, tmp_path):
 def test_it_leaves_a_form_that_it_does_not_know(monkeypatch):
     module = importlib.import_module("transformers.models.rt_detr.modeling_rt_detr")
     monkeypatch.setattr(module.MultiScaleDeformableAttention, "forward", lambda self, value: value)
-    with pytest.warns(RuntimeWarning, match="rt_detr .* alone"), deformkit.patch_transformers():
+    with pytest.warns(RuntimeWarning, match="rt_detr.* alone"), deformkit.patch_transformers():
         assert module.MultiScaleDeformableAttention()(3) == 3

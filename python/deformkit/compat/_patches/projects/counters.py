@@ -14,7 +14,8 @@ from deformkit._runtime.operator import Operator
 from deformkit._runtime.registration import OPERATORS
 from deformkit.compat._conv_layer import ConvLayer
 from deformkit.compat._patches.changes import Changes
-from deformkit.compat._patches.rule import Function, Rule
+from deformkit.compat._patches.rule import Rule
+from deformkit.compat._patches.switches import Function
 from deformkit.layers.conv import DeformConvBase
 from deformkit.layers.predictor import Predictor
 

@@ -25,12 +25,18 @@ from deformkit._runtime.internals import (
     traced_none,
 )
 from deformkit.compat._patches.changes import Changes
-from deformkit.compat._patches.rule import Function, Rule
+from deformkit.compat._patches.comparison import Extension
+from deformkit.compat._patches.forms.convolution import examples_of
+from deformkit.compat._patches.forms.form import Form
+from deformkit.compat._patches.rule import Rule
+from deformkit.compat._patches.switches import Function
 from deformkit.compat._precision import call_without_autocast, cast_like, coordinates_for
 
 _FORWARD, _BACKWARD = "torchvision::deform_conv2d", "torchvision::_deform_conv2d_backward"
 
 _is_on = threading.Event()
+# Has `is_comparing` on the thread that runs torchvision's own kernels beside ours.
+_thread = threading.local()
 
 
 def _our_arguments(
@@ -100,9 +106,49 @@ def _present_kernel(name: str, key: str) -> Function | None:
     return torch.library.get_kernel(name, key).call_boxed
 
 
+def _their_kernel(op: Function) -> Function:
+    def kernel(*arguments: Any) -> Any:
+        _thread.is_comparing = True
+        try:
+            return op(*arguments)
+        finally:
+            del _thread.is_comparing
+
+    return kernel
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(f"deformkit left torchvision alone: {reason}.", RuntimeWarning, stacklevel=1)
+
+
+@functools.cache
+def _extension() -> Extension:
+    """A torchvision that was built from edited source, or has another rule at the border, stays."""
+    layout, ops = (
+        "input weight offset mask bias geometry groups offset_groups true",
+        torch.ops.torchvision,
+    )
+    forward = Form(_forward, examples_of(layout))
+    backward = Form(_backward, examples_of(f"grad {layout}"))
+    kernels = {
+        _FORWARD: (_their_kernel(ops.deform_conv2d), forward),
+        _BACKWARD: (_their_kernel(ops._deform_conv2d_backward), backward),
+    }
+    return Extension(kernels, _warn)
+
+
+def _is_replaced(device: torch.device) -> bool:
+    """A kernel that fails on the examples, as one for another GPU does, has no results to keep."""
+    if hasattr(_thread, "is_comparing") or not has_working_kernels(device):
+        return False
+    # With no GPU the tensor is a compiler's fake.
+    is_fake = device.type == "cuda" and not torch.cuda.is_available()
+    return is_fake or _extension().choose(device) != "theirs"
+
+
 def _either(ours: Function, theirs: Function | None) -> Function:
     def kernel(keys: Any, *arguments: Any) -> Any:
-        if _is_on.is_set() and (theirs is None or has_working_kernels(arguments[0].device)):
+        if _is_on.is_set() and (theirs is None or _is_replaced(arguments[0].device)):
             return ours(*arguments)
         if theirs is None:
             raise NotImplementedError(

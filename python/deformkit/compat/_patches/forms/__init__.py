@@ -1,0 +1,1 @@
+"""Our functions, under the calling conventions of the projects' functions and kernels."""
