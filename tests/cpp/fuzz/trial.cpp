@@ -68,7 +68,7 @@ void fill_with_numbers(Choices& choices, DType dtype, std::vector<unsigned char>
 
 template <class Visit>
 void for_each_element(const View& view, int axis, unsigned char* at, const Visit& visit) {
-  if (axis == usable_rank(view.sizes)) return visit(at);
+  if (axis >= usable_rank(view.sizes)) return visit(at);
   for (int64_t index = 0; index < view.sizes[axis]; ++index) {
     for_each_element(view, axis + 1, at + index * view.strides[axis] * element_size(view.dtype),
                      visit);

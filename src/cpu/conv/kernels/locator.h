@@ -245,6 +245,8 @@ class Locator {
     const Index* origins = region<Index>(scratch_, plan_.worker_regions.origins) + first;
     const int64_t origin_stride = plan_.table_stride();
     const int64_t padded = (to.pixels + kPixelGranule - 1) & -kPixelGranule;
+    // Where `to` is passed by address, clang would read this again after each position's store.
+    const int64_t stride = to.stride;
     DEFORMKIT_VECTORISE
     for (int64_t pixel = 0; pixel < padded; ++pixel) {
       Index base[Rank];
@@ -260,7 +262,7 @@ class Locator {
       DEFORMKIT_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {
         position += static_cast<Unsigned>(sample.cell[axis]) * pitch[axis];
-        if (ForGradients) to.fraction[axis * to.stride + pixel] = sample.fraction[axis];
+        if (ForGradients) to.fraction[axis * stride + pixel] = sample.fraction[axis];
       }
       // Given a choice in place of this mask, GCC makes the origin's load conditional, and slow.
       position &= Unsigned{0} - static_cast<Unsigned>(sample.inside());
@@ -270,7 +272,7 @@ class Locator {
       const Real scale = if_present(sample.presence, mask);
       DEFORMKIT_UNROLL
       for (int corner = 0; corner < (1 << Rank); ++corner) {
-        to.weight[corner * to.stride + pixel] = corner_weight<Rank>(sample.fraction, corner, scale);
+        to.weight[corner * stride + pixel] = corner_weight<Rank>(sample.fraction, corner, scale);
       }
     }
   }
