@@ -18,7 +18,7 @@ from deformkit._runtime.checks import (
     sizes_are_comparable,
     surely,
 )
-from deformkit._runtime.internals import is_scripting
+from deformkit._runtime.internals import is_scripting, is_tracing
 from deformkit._runtime.portable import widened
 from deformkit.layers.conv import Device
 from deformkit.layers.projections import check_projected, initialise
@@ -44,7 +44,18 @@ def _for_each_offset(pairs: Tensor, levels: int, points: int) -> Tensor:
 
     PyTorch's CPU kernels work in vectors along the last axis, which is very slow if that has 2.
     """
-    return torch.cat([pairs.expand(-1, -1, levels, -1)] * points, 3).flatten(2).unsqueeze(2)
+    columns = torch.arange(2 * levels, device=pairs.device).view(levels, 2).repeat(1, points)
+    rows = pairs.expand(-1, -1, levels, -1).reshape(-1, 2 * levels)
+    spread = rows.index_select(1, columns.flatten())
+    return spread.reshape(pairs.shape[0], pairs.shape[1], 1, levels * points * 2)
+
+
+def _add_quotient(origins: Tensor, offsets: Tensor, extents: Tensor) -> Tensor:
+    """In one pass over the offsets, unless a converter may get it: several lack `addcdiv`."""
+    if not is_scripting():  # noqa: SIM102
+        if not (is_tracing() or torch.compiler.is_compiling()):
+            return torch.addcdiv(origins, offsets, extents)
+    return origins + offsets / extents
 
 
 class AttentionBase(nn.Module):
@@ -90,12 +101,13 @@ class AttentionBase(nn.Module):
         if not is_scripting():
             (coordinates,) = plain_sizes([coordinates])
         if coordinates == 4:
-            offsets = offsets * _for_each_offset(references[..., 2:] / (2 * points), levels, points)
-            references = references[..., :2]
+            steps = _for_each_offset(references[..., 2:] / (2 * points), levels, points)
+            locations = _for_each_offset(references[..., :2], levels, points) + offsets * steps
         else:
-            extents = _level_extents(spatial_shapes, offsets)
-            offsets = offsets / _for_each_offset(extents, levels, points)
-        locations = offsets + _for_each_offset(references, levels, points)
+            extents = _for_each_offset(_level_extents(spatial_shapes, offsets), levels, points)
+            locations = _add_quotient(
+                _for_each_offset(references, levels, points), offsets, extents
+            )
         return locations.reshape(batch, queries, heads, levels, points, 2)
 
     def _weights(self, query: Tensor) -> Tensor:
