@@ -28,7 +28,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_core_ml(kind):
+def test_core_ml(kind, tmp_path):
     build, shapes = MODELS[kind]
     model, inputs = build().eval(), tuple(map(torch.rand, shapes))
     with export_as("grid_sample"):
@@ -38,7 +38,8 @@ def test_core_ml(kind):
         minimum_deployment_target=coremltools.target.iOS16,
         compute_precision=coremltools.precision.FLOAT32,
     )
-    spec = converted.get_spec()
+    converted.save(str(tmp_path / "model.mlpackage"))
+    spec = coremltools.utils.load_spec(str(tmp_path / "model.mlpackage"))
     (block,) = spec.mlProgram.functions["main"].block_specializations.values()
     assert "resample" in {operation.type for operation in block.operations}
     (output,) = spec.description.output
