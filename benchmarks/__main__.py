@@ -24,10 +24,10 @@ from benchmarks.layers import CASES
 from benchmarks.measure import Bench, Variant
 from benchmarks.results import CaseResult, Verdict
 from benchmarks.runner import Setup
+from benchmarks.table import as_text
 from deformkit import FallbackWarning
 from deformkit._cli.bench import flags, timer
 from deformkit._cli.bench.cli import describe_run, heading
-from deformkit._tools.table import as_text
 from deformkit.compat._patches.start_up import SUSPENDED
 
 # Calls of microseconds vary most from turn to turn, and they get all of these turns.

@@ -24,10 +24,10 @@ from benchmarks.layers import CASES
 from benchmarks.measure import Bench, Variant
 from benchmarks.results import CaseResult
 from benchmarks.runner import Setup
+from benchmarks.table import Table, as_text
 from deformkit._cli.bench import flags, timer
 from deformkit._cli.bench.cli import describe_run, heading
 from deformkit._cli.bench.timer import PASSES
-from deformkit._tools.table import Table, as_text
 
 BEFORE = "before"
 # A change of a few percent needs more turns than a ratio between libraries does.

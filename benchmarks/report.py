@@ -6,8 +6,8 @@ from itertools import groupby
 
 from benchmarks.contestants import OURS
 from benchmarks.results import MIB, CaseResult, Measurement, Verdict
+from benchmarks.table import Table
 from deformkit._cli.bench.timer import FORWARD, PASSES
-from deformkit._tools.table import Table
 
 # On a quiet machine the median turn is within a few percent of the best.
 _BUSY_SPREAD = 1.15

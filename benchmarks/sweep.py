@@ -10,9 +10,9 @@ from benchmarks import report, targets
 from benchmarks.contestants import DENSE
 from benchmarks.results import CaseResult
 from benchmarks.runner import Setup
+from benchmarks.table import Table
 from deformkit._cli.bench.cases import ConvCase
 from deformkit._cli.bench.timer import PASSES
-from deformkit._tools.table import Table
 
 _CHANNELS = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 64, 96, 128, 128, 192, 256, 256, 512)
 _SIDES = (1, 2, 3, 4, 5, 7, 8, 10, 13, 14, 16, 20, 25, 28, 32, 40, 56, 64, 80, 112, 128)

@@ -18,9 +18,9 @@ from matplotlib.axes import Axes
 from benchmarks import report
 from benchmarks.contestants import DENSE, GRID_SAMPLE, OURS
 from benchmarks.results import MIB, CaseResult, Measurement
+from benchmarks.table import Table
 from deformkit._cli.bench.cli import heading
 from deformkit._cli.bench.timer import PASSES
-from deformkit._tools.table import Table
 
 CLASSES = {
     "one": "one offset\ngroup",

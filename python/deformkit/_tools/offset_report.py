@@ -14,7 +14,6 @@ from deformkit._runtime.geometry import Geometry
 from deformkit._runtime.internals import TorchDispatchMode, is_scripted
 from deformkit._runtime.portable import locate, widened
 from deformkit._tools.points import positions
-from deformkit._tools.table import Table, as_text
 
 
 class LayerOffsets(NamedTuple):
@@ -33,12 +32,14 @@ class OffsetReport(list[LayerOffsets]):
     def __repr__(self) -> str:
         if not self:
             return "No deformable layer ran."
+        names = [entry.name or "(model)" for entry in self]
+        width = max(map(len, ["layer", *names]))
         rows = [
-            [name or "(model)", f"{mean:.3g}", f"{largest:.3g}", f"{outside:.1%}", str(non_finite)]
-            for name, mean, largest, outside, non_finite in self
+            f"{name:{width}}  {mean:8.3g}  {largest:8.3g}  {outside:7.1%}  {non_finite:10}"
+            for name, (_, mean, largest, outside, non_finite) in zip(names, self, strict=True)
         ]
-        header = ["layer", "mean", "max", "outside", "non-finite"]
-        return as_text(Table("Offsets, in pixels", header, rows, text_columns=1))
+        header = f"{'layer':{width}}      mean       max  outside  non-finite"
+        return "\n".join(["Offsets, in pixels", header, *rows])
 
 
 class _Samples(NamedTuple):

@@ -34,6 +34,7 @@ def checked_window(
 class DeformConvBase(nn.Module):
     """The parameters and geometry of a convolution with any number of spatial axes."""
 
+    __constants__ = ["_rank"]  # noqa: RUF012
     _rank: ClassVar[int]
 
     def __init__(
@@ -75,6 +76,30 @@ class DeformConvBase(nn.Module):
             bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
             nn.init.uniform_(self.bias, -bound, bound)
 
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Convolves the input at the moved taps. The shapes here are those of 2D.
+
+        Args:
+            input: (batch, in_channels, height, width).
+            offset: (batch, offset_groups * taps * 2, out_height, out_width), as (dy, dx) in pixels.
+            mask: (batch, offset_groups * taps, out_height, out_width), used as given.
+
+        Returns:
+            (batch, out_channels, out_height, out_width).
+
+        Raises:
+            ArgumentError: if a shape, dtype, device or option does not fit the others.
+        """
+        return self._convolve(input, offset, mask)
+
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        options = (self.weight, self.bias, self.stride, self.padding, self.dilation, mask, True)
+        if self._rank == 1:
+            return deform_conv1d(input, offset, *options)
+        if self._rank == 2:
+            return deform_conv2d(input, offset, *options)
+        return deform_conv3d(input, offset, *options)
+
     def extra_repr(self) -> str:
         text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
         text += f", stride={self.stride}"
@@ -97,10 +122,6 @@ class DeformConv1d(DeformConvBase):
 
     _rank = 1
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        options = (self.stride, self.padding, self.dilation, mask)
-        return deform_conv1d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
-
 
 class DeformConv2d(DeformConvBase):
     """A layer around `deform_conv2d`, with the arguments and state dict of torchvision's.
@@ -120,23 +141,6 @@ class DeformConv2d(DeformConvBase):
 
     _rank = 2
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Convolves the input at the moved taps.
-
-        Args:
-            input: (batch, in_channels, height, width).
-            offset: (batch, offset_groups * taps * 2, out_height, out_width), as (dy, dx) in pixels.
-            mask: (batch, offset_groups * taps, out_height, out_width), used as given.
-
-        Returns:
-            (batch, out_channels, out_height, out_width).
-
-        Raises:
-            ArgumentError: if a shape, dtype, device or option does not fit the others.
-        """
-        options = (self.stride, self.padding, self.dilation, mask)
-        return deform_conv2d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
-
 
 class DeformConv3d(DeformConvBase):
     """A layer around `deform_conv3d`, with the arguments and errors of `DeformConv2d`.
@@ -150,7 +154,3 @@ class DeformConv3d(DeformConvBase):
     """
 
     _rank = 3
-
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        options = (self.stride, self.padding, self.dilation, mask)
-        return deform_conv3d(input, offset, self.weight, self.bias, *options, edge_gradient=True)

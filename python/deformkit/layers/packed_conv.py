@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from deformkit._conv.functions import deform_conv1d, deform_conv2d, deform_conv3d
 from deformkit._runtime.arguments import Padding, PerAxis
 from deformkit._runtime.checks import ArgumentError, check_count, check_divides, fail
 from deformkit._runtime.internals import assume_constant_result, is_scripting, is_tracing
@@ -68,12 +67,8 @@ def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int
     return source
 
 
-# torch.fx keeps each of these as one node. Its wrappers have no default values, for which a branch
-# of `torch.cond` looks under torch.export, so the layers pass every argument.
+# torch.fx keeps it as one node.
 torch.fx.wrap("_checked_guide")
-torch.fx.wrap("deform_conv1d")
-torch.fx.wrap("deform_conv2d")
-torch.fx.wrap("deform_conv3d")
 
 
 class _PackedDeformConv(DeformConvBase):
@@ -118,15 +113,26 @@ class _PackedDeformConv(DeformConvBase):
         if hasattr(self, "predictor"):
             self.predictor.reset_parameters()
 
-    def _predict(
-        self, input: Tensor, guide: Tensor | None, rank: int
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """Predicts the offsets and convolves. The shapes here are those of 2D.
+
+        Args:
+            input: (batch, in_channels, height, width).
+            guide: (batch, guide_channels, height, width), to predict from in place of `input`.
+
+        Returns:
+            (batch, out_channels, out_height, out_width).
+
+        Raises:
+            ArgumentError: if a shape or dtype does not fit the layer or the other tensor.
+        """
         if not is_scripting():
             layer = type(self).__name__
             check_projected(layer, "input", input, self.predictor if guide is None else None)
             if guide is not None:
                 check_projected(layer, "guide", guide, self.predictor)
-        return self.predictor(_checked_guide(input, guide, rank, self.guide_channels))
+        offset, mask = self.predictor(_checked_guide(input, guide, self._rank, self.guide_channels))
+        return self._convolve(input, offset, mask)
 
     @classmethod
     def from_conv(
@@ -200,11 +206,6 @@ class PackedDeformConv1d(_PackedDeformConv):
 
     _rank = 1
 
-    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
-        offset, mask = self._predict(input, guide, 1)
-        options = (self.stride, self.padding, self.dilation, mask)
-        return deform_conv1d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
-
 
 class PackedDeformConv2d(_PackedDeformConv):
     """A deformable convolution that predicts its own offsets and mask.
@@ -231,23 +232,6 @@ class PackedDeformConv2d(_PackedDeformConv):
 
     _rank = 2
 
-    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
-        """Predicts the offsets and convolves.
-
-        Args:
-            input: (batch, in_channels, height, width).
-            guide: (batch, guide_channels, height, width), to predict from in place of `input`.
-
-        Returns:
-            (batch, out_channels, out_height, out_width).
-
-        Raises:
-            ArgumentError: if a shape or dtype does not fit the layer or the other tensor.
-        """
-        offset, mask = self._predict(input, guide, 2)
-        options = (self.stride, self.padding, self.dilation, mask)
-        return deform_conv2d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
-
 
 class PackedDeformConv3d(_PackedDeformConv):
     """`PackedDeformConv2d` for volumes, with its arguments and errors.
@@ -260,8 +244,3 @@ class PackedDeformConv3d(_PackedDeformConv):
     """
 
     _rank = 3
-
-    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:
-        offset, mask = self._predict(input, guide, 3)
-        options = (self.stride, self.padding, self.dilation, mask)
-        return deform_conv3d(input, offset, self.weight, self.bias, *options, edge_gradient=True)
