@@ -50,6 +50,11 @@ deformkit_target_defaults(deformkit_example)
 target_link_libraries(deformkit_example PRIVATE deformkit)
 add_test(NAME example COMMAND deformkit_example)
 
+add_executable(deformkit_constant_weight EXCLUDE_FROM_ALL ../../benchmarks/constant_weight.cpp)
+deformkit_target_defaults(deformkit_constant_weight)
+target_link_libraries(deformkit_constant_weight PRIVATE deformkit)
+add_custom_target(time_constant_weight deformkit_constant_weight USES_TERMINAL)
+
 add_subdirectory(fuzz)
 
 # Instrumenting a set of kernels takes minutes, which is wasted on a CPU that cannot run it.
