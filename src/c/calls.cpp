@@ -5,7 +5,7 @@
 namespace deformkit::c {
 namespace {
 
-// NOLINTBEGIN(bugprone-unchecked-optional-access): the reader requires the first three.
+// The reader has required the first three.
 ConvInputs conv_inputs(const Views& views) {
   return {*views[0], *views[1], *views[2], views[3], views[4]};
 }
@@ -14,7 +14,6 @@ template <class Inputs>
 Inputs gather_inputs(const Views& views) {
   return {*views[0], *views[1], *views[2]};
 }
-// NOLINTEND(bugprone-unchecked-optional-access)
 
 ConvGradients gradients_of(const ConvCall& call, Place place, const deformkit_tensors* gradients) {
   const Views views = TensorReader(call.op(), place).read_gradients(kConvGradientNames, gradients);

@@ -34,7 +34,7 @@ class TensorReader {
  public:
   TensorReader(const char* op, Place place) : op_(op), place_(place) {}
 
-  View read(const char* name, const deformkit_tensor* tensor) const;
+  View read(const char* name, const deformkit_tensor* given) const;
 
   // The first three are required.
   Views read_inputs(std::span<const char* const> names, const deformkit_tensors* inputs) const;
