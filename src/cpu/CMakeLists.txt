@@ -6,6 +6,7 @@ target_sources(deformkit PRIVATE
   conv/forward_plan.cpp
   conv/pixel_tensor.cpp
   conv/plan.cpp
+  conv/planning.cpp
   conv/staged_layout.cpp
   gather/driver.cpp
   gather/plan.cpp
@@ -17,8 +18,13 @@ target_sources(deformkit PRIVATE
   runtime/x86_features.cpp
   simple.cpp)
 
-set(kernel_sources conv/kernels/pixel_tasks.cpp conv/kernels/tasks.cpp conv/kernels/transfer.cpp
-                   gather/kernels/tasks.cpp)
+set(kernel_sources conv/kernels/backward_tile.cpp conv/kernels/forward_tile.cpp
+                   conv/kernels/tasks.cpp conv/kernels/transfer.cpp gather/kernels/tasks.cpp)
+
+foreach(route dense depthwise lanewise pixel unpacked)
+  target_sources(deformkit PRIVATE conv/${route}/plan.cpp)
+  list(APPEND kernel_sources conv/${route}/passes.cpp)
+endforeach()
 
 # Compiles the kernels once more, into a namespace of their own.
 function(deformkit_add_kernels name enumerator)

@@ -3,17 +3,14 @@
 #include <bit>
 #include <optional>
 
-#include "cpu/conv/plan.h"
+#include "cpu/conv/planning.h"
 
 namespace deformkit::cpu {
 namespace {
 
-// Two panels of this depth take a third of a small L2. Deeper ones measured no faster.
-constexpr int64_t kPanelDepth = 3 * kWidestBlock;
-
 int64_t part_channels(const BackwardPlan& plan) {
-  const Strip strip = plan.channels.strip(0);
-  return smaller(plan.part_strips * strip.runs * strip.lanes, plan.shape.in_channels);
+  const Slice slice = plan.channels.slice(0);
+  return smaller(plan.part_slices * slice.runs * slice.lanes, plan.shape.in_channels);
 }
 
 int64_t band_pixels(const BackwardPlan& plan) {
@@ -24,14 +21,14 @@ int64_t band_pixels(const BackwardPlan& plan) {
 int64_t spill_bytes_per_pixel(const BackwardPlan& plan) {
   const int64_t head = int64_t{sizeof(SpilledSample)} + plan.shape.corners() * plan.real_bytes;
   int64_t most = 0;
-  // Every strip is like the first or the last. The last may be narrower, yet have more blocks.
-  for (const int64_t index : {int64_t{0}, plan.channels.strips() - 1}) {
+  // Every slice is like the first or the last. The last may be narrower, yet have more blocks.
+  for (const int64_t index : {int64_t{0}, plan.channels.slices() - 1}) {
     int64_t bytes = 0;
-    plan.channels.strip(index).for_each_block(
+    plan.channels.slice(index).for_each_block(
         [&](const ChannelBlock& block) { bytes += head + block.width * plan.real_bytes; });
     most = larger(most, bytes);
   }
-  return capped_product(capped_product(most, plan.part_strips), plan.shape.taps());
+  return capped_product(capped_product(most, plan.part_slices), plan.shape.taps());
 }
 
 void size_rounds(BackwardPlan& plan) {
@@ -44,21 +41,22 @@ void size_rounds(BackwardPlan& plan) {
   plan.shares_offsets = plan.wants_coordinates() && !aligned;
   plan.spills = plan.wanted.input && plan.bands > 1;
 
-  const bool has_sums = plan.wants_coordinates() && plan.route != Route::kPixelLanes;
+  const bool has_sums = plan.wants_coordinates() && plan.has_table;
   const int64_t sum_bytes =
       has_sums ? plan.part_offset_groups * shape.taps() * (shape.rank + 1) * plan.real_bytes : 0;
   const int64_t spill_bytes = plan.spills ? spill_bytes_per_pixel(plan) : 0;
   const int64_t fitting =
-      larger(plan.machine.round_bytes / larger(sum_bytes + spill_bytes, 1), kPixelGranule);
+      larger(plan.machine.round_bytes / larger(sum_bytes + spill_bytes, 1), kPixelAlignment);
 
-  planning::choose_tile(plan, kPanelDepth, shape.group_outputs(), fitting);
+  planning::choose_tile(plan, shape.group_outputs(), fitting);
   plan.round_pixels = band_pixels(plan);
   if (plan.spills || plan.shares_offsets) {
     plan.round_pixels =
         smaller(plan.round_pixels, larger(fitting / plan.tile_pixels, 1) * plan.tile_pixels);
   }
-  plan.sum_stride = plan.shares_offsets ? round_up(plan.round_pixels, kPixelGranule) + kPixelGranule
-                                        : plan.tile_pixels;
+  plan.sum_stride = plan.shares_offsets
+                        ? round_up(plan.round_pixels, kPixelAlignment) + kPixelAlignment
+                        : plan.tile_pixels;
   plan.sum_bytes = capped_product(sum_bytes, plan.sum_stride);
   if (plan.spills) {
     plan.spill_bytes =
@@ -69,12 +67,12 @@ void size_rounds(BackwardPlan& plan) {
 void reserve_workspace(BackwardPlan& plan) {
   const int64_t real = plan.real_bytes;
   const int64_t positions = plan.staged.plane_positions;
-  const int64_t weights = plan.by_output_offset(plan.channels.strip(plan.channels.strips()));
+  const int64_t weights = plan.by_output_offset(plan.channels.slice(plan.channels.slices()));
   plan.band_weight_elements = plan.wanted.weight ? plan.forward_weight_elements() : 0;
   WorkspaceLayout layout;
   WorkspaceLayout worker;
   planning::reserve_shared(plan, layout, worker, plan.reads_input() ? positions : 0,
-                           plan.reads_weight() && plan.route != Route::kUnpacked ? weights : 0);
+                           plan.reads_weight() && plan.packing != Packing::kNone ? weights : 0);
   plan.gradient_regions = {
       .planes =
           layout.add({plan.channels.columns(), plan.wanted.input ? positions : 0, real}).start,
@@ -84,7 +82,7 @@ void reserve_workspace(BackwardPlan& plan) {
       .spills = layout.add({plan.tasks(), plan.spill_bytes}).start};
   const int64_t paired_pixels = plan.bf16_dot ? plan.tile_pixels : 0;
   plan.gradient_worker_regions = {
-      .panel = worker.add({plan.panel_rows(), plan.panel_stride, real}).start,
+      .panel = worker.add({plan.panel_rows, plan.panel_stride, real}).start,
       .dots = worker.add({plan.table_taps, plan.shape.corners(), plan.tile_pixels, real}).start,
       .column_pairs = worker.add({paired_pixels, plan.tile_stride, real}).start,
       .row_pairs = worker.add({paired_pixels / 2, plan.tile_stride, real}).start};
@@ -94,28 +92,29 @@ void reserve_workspace(BackwardPlan& plan) {
 // Cycles until the last worker is done with a chunk, as a guess.
 double estimated_cycles(const BackwardPlan& plan) {
   const ConvShape& shape = plan.shape;
-  const auto [sampling, multiply] = planning::strip_cost(plan);
+  const auto [sampling, multiply] = planning::slice_cost(plan, plan.channels);
   // Samples are taken to stray over the kernel's height and four more lines.
   const ConvAxis& outer = shape.axes[0];
-  const double stray = as_real(outer.reach() + 4) / 2;
-  const double band_lines = as_real(plan.staged.images * outer.input) / as_real(plan.bands);
+  const double stray = as_double(outer.reach() + 4) / 2;
+  const double band_lines = as_double(plan.staged.images * outer.input) / as_double(plan.bands);
   const double spilled = plan.spills ? std::min(stray / band_lines, 1.0) : 0;
   // The multiply for the samples' gradient runs in whole vectors of depth.
-  const int64_t depth = plan.channels.strip(0).depth();
-  const double raggedness = as_real(round_up(depth, plan.lanes)) / as_real(depth);
-  const double strip = sampling * (3 + 3 * spilled) + multiply * (1 + raggedness);
+  const int64_t depth = plan.channels.slice(0).depth();
+  const double raggedness = as_double(round_up(depth, plan.lanes)) / as_double(depth);
+  const double slice = sampling * (3 + 3 * spilled) + multiply * (1 + raggedness);
   // A part reads the output's gradient and locates its samples, whatever its size.
   const double part =
-      as_real(shape.group_outputs()) / 2 +
-      as_real(plan.part_offset_groups * shape.taps()) * (plan.shares_offsets ? 5 : 3);
-  const double pixel = as_real(plan.part_strips) * strip + part;
+      as_double(shape.group_outputs()) / 2 +
+      as_double(plan.part_offset_groups * shape.taps()) * (plan.shares_offsets ? 5 : 3);
+  const double pixel = as_double(plan.part_slices) * slice + part;
   // A tile streams its weights and their gradient, and a band clears and sums the latter.
-  const double weights = as_real(plan.part_strips * depth) * as_real(shape.group_outputs());
+  const double weights = as_double(plan.part_slices * depth) * as_double(shape.group_outputs());
   const int64_t tiles = ceil_div(band_pixels(plan), plan.tile_pixels);
   const int64_t rounds = ceil_div(band_pixels(plan), plan.round_pixels);
-  const double task = as_real(band_pixels(plan)) * pixel + weights * (as_real(tiles) / 8 + 0.5);
+  const double task = as_double(band_pixels(plan)) * pixel + weights * (as_double(tiles) / 8 + 0.5);
   constexpr double kBarrierCycles = 10e3;
-  return task * as_real(ceil_div(plan.tasks(), plan.workers)) + as_real(rounds) * kBarrierCycles;
+  return task * as_double(ceil_div(plan.tasks(), plan.workers)) +
+         as_double(rounds) * kBarrierCycles;
 }
 
 // The scratch that we promise to stay within: three padded images or a few MiB of small ones, twice
@@ -123,10 +122,10 @@ double estimated_cycles(const BackwardPlan& plan) {
 double scratch_allowance(const ConvPlan& plan) {
   const ConvShape& shape = plan.shape;
   const double image =
-      as_real(plan.channels.columns() * plan.real_bytes) * as_real(plan.staged.image_positions);
-  const double weights = as_real(shape.out_channels * shape.group_inputs() * shape.taps());
-  return std::max(3 * image, as_real(4 * kMiB)) + 2 * weights * as_real(plan.real_bytes) +
-         as_real(plan.workers * 2 * kMiB);
+      as_double(plan.channels.columns() * plan.real_bytes) * as_double(plan.staged.image_positions);
+  const double weights = as_double(shape.out_channels * shape.group_inputs() * shape.taps());
+  return std::max(3 * image, as_double(4 * kMiB)) + 2 * weights * as_double(plan.real_bytes) +
+         as_double(plan.workers * 2 * kMiB);
 }
 
 // Keeps the fastest plan within the allowance or, while there is none, the smallest.
@@ -137,7 +136,8 @@ class BestPlan {
   void consider(BackwardPlan plan) {
     size_rounds(plan);
     reserve_workspace(plan);
-    const Score score{std::max(as_real(plan.workspace_bytes), allowance_), estimated_cycles(plan)};
+    const Score score{std::max(as_double(plan.workspace_bytes), allowance_),
+                      estimated_cycles(plan)};
     if (plan_ && score >= score_) return;
     plan_ = plan;
     score_ = score;
@@ -155,19 +155,20 @@ class BestPlan {
 };
 
 void consider_splits(BackwardPlan plan, BestPlan& best) {
-  const int64_t strips = plan.channels.strips();
+  const int64_t slices = plan.channels.slices();
+  // Unpacked, grad_weight has no partial sums, which several bands would need.
   const int64_t most_bands =
-      plan.route == Route::kUnpacked
+      plan.packing == Packing::kNone
           ? 1
-          : ceil_div(plan.staged.images * plan.shape.output_pixels(), kPixelGranule);
+          : ceil_div(plan.staged.images * plan.shape.output_pixels(), kPixelAlignment);
   // First give each worker one task. Try each number of bands, with as many parts as then fit.
   for (int64_t parts = 1; parts <= plan.workers; ++parts) {
     const int64_t bands = plan.workers / parts;
     parts = plan.workers / bands;
     plan.bands = smaller(bands, most_bands);
-    plan.part_strips = ceil_div(strips, parts);
+    plan.part_slices = ceil_div(slices, parts);
     best.consider(plan);
-    if (parts >= strips) break;
+    if (parts >= slices) break;
   }
   // Each band sums a whole grad_weight, so large weights may have to leave workers idle.
   while (plan.bands > 1 && !best.within_allowance()) {
@@ -176,8 +177,8 @@ void consider_splits(BackwardPlan plan, BestPlan& best) {
   }
   // Last, try more tasks than workers, which can give smaller sums or a better balance.
   plan.bands = 1;
-  while (plan.part_strips > 1 && (plan.workers > 1 || !best.within_allowance())) {
-    plan.part_strips = ceil_div(plan.part_strips, 2);
+  while (plan.part_slices > 1 && (plan.workers > 1 || !best.within_allowance())) {
+    plan.part_slices = ceil_div(plan.part_slices, 2);
     best.consider(plan);
   }
 }
@@ -186,19 +187,18 @@ void consider_splits(BackwardPlan plan, BestPlan& best) {
 
 BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
                            const Machine& machine, std::optional<Route> route) {
-  BackwardPlan plan{planning::start(shape, machine, planning::Pass::kBackward, route), wanted};
-  const ProductKind product_kind = plan.channels.product_kind();
+  BackwardPlan plan{planning::start(shape, machine, Pass::kBackward, route), wanted};
   BestPlan best(scratch_allowance(plan));
-  const Strip largest = plan.channels.strip(0);
-  const bool dense = product_kind == ProductKind::kDense;
-  const int64_t largest_lanes = larger((dense ? largest.runs : 1) * largest.lanes, 4);
-  const int64_t widest = dense && plan.route != Route::kUnpacked
+  const Slice largest = plan.channels.slice(0);
+  const bool across = plan.channels.across_groups();
+  const int64_t largest_lanes = larger((across ? 1 : largest.runs) * largest.lanes, 4);
+  const int64_t widest = !across && plan.packing != Packing::kNone
                              ? kWidestBlock
                              : std::bit_ceil(static_cast<std::uint64_t>(largest_lanes));
   for (int64_t lanes = widest; lanes >= 4; lanes /= 2) {
-    plan.channels = ChannelLayout(shape, product_kind, lanes);
+    plan.channels = ChannelLayout(shape, plan.channels.blocking(), lanes);
     consider_splits(plan, best);
-    // Narrower strips serve only to share out the work or to save memory.
+    // Narrower slices serve only to share out the work or to save memory.
     if (plan.workers == 1 && best.within_allowance()) break;
   }
   planning::check_workspace_size(best.plan());

@@ -3,7 +3,7 @@
 // A *block* is up to 64 channels that share an offset group, a power of two of them. It is staged
 // as one channels-last *plane*, so that a corner is a few whole vectors and no load is partial.
 //
-// A *strip* is the blocks that one product sums over. Its depth axis lists the blocks, widest
+// A *slice* is the blocks that one product sums over. Its depth axis lists the blocks, widest
 // first, and within each block the taps. So a block's channels at one tap start on a multiple of
 // their number, and are never split between two panels.
 #pragma once
@@ -14,13 +14,12 @@ namespace deformkit::cpu {
 
 inline constexpr int64_t kWidestBlock = 64;
 
-// How samples are multiplied with the weights.
-enum class ProductKind {
-  // Each weight group is one matrix product. A block is consecutive channels.
-  kDense,
-  // For small groups: every vector lane serves another weight group, and a block is the same
-  // channel of consecutive groups.
-  kLanewise,
+// Which channels make a block.
+enum class Blocking {
+  // Consecutive channels of one weight group.
+  kWithinGroup,
+  // The same channel of consecutive weight groups, so that every vector lane serves another group.
+  kAcrossGroups,
 };
 
 // One zero channel turns blocks of 2 and 1 into a block of 4, or 4, 2 and 1 into 8.
@@ -34,13 +33,13 @@ struct ChannelBlock {
   int64_t width;   // `channels` and any padding.
   int64_t lane;    // Where it starts in its run.
   int64_t column;  // The widths of all planes before its own, summed.
-  int64_t depth;   // Where it starts on the strip's depth axis.
+  int64_t depth;   // Where it starts on the slice's depth axis.
 };
 
-// A strip is `runs` runs of `lanes` channels each, and the channels of one *run* share an offset
+// A slice is `runs` runs of `lanes` channels each, and the channels of one *run* share an offset
 // group. It has channel `first_channel + run * run_step + lane * channel_step` for every run and
 // lane.
-struct Strip {
+struct Slice {
   int64_t index;
   int64_t first_channel;
   int64_t runs;
@@ -83,7 +82,7 @@ struct Strip {
     }
   }
 
-  // `columns` is the widths of the strip's earlier blocks, summed.
+  // `columns` is the widths of the slice's earlier blocks, summed.
   DEFORMKIT_INLINE ChannelBlock block(int64_t run, int64_t lane, int64_t width,
                                       int64_t columns) const {
     return {first_channel + run * run_step + lane * channel_step,
@@ -99,34 +98,35 @@ class ChannelLayout {
  public:
   ChannelLayout() = default;
 
-  // Strips hold at most `strip_lanes` channels (dense) or groups (lanewise). It is a power of two,
-  // at least 4. Lanewise products need every weight group to lie within one offset group.
-  ChannelLayout(const ConvShape& shape, ProductKind product_kind, int64_t strip_lanes);
+  // Slices hold at most `slice_lanes` channels or, across groups, that many groups. It is a power
+  // of two, at least 4. Blocks across groups need every weight group to lie in one offset group.
+  ChannelLayout(const ConvShape& shape, Blocking blocking, int64_t slice_lanes);
 
-  DEFORMKIT_INLINE ProductKind product_kind() const { return product_kind_; }
-  DEFORMKIT_INLINE int64_t strips() const { return strips_; }
+  Blocking blocking() const { return blocking_; }
+  DEFORMKIT_INLINE bool across_groups() const { return blocking_ == Blocking::kAcrossGroups; }
+  DEFORMKIT_INLINE int64_t slices() const { return slices_; }
 
   // The widths of all planes, summed.
   int64_t columns() const { return units_ * padded_width(unit_lanes_) * channel_step_; }
 
-  // Strips cover the channels in order, and the first is as large as any. Index `strips()` gives
+  // Slices cover the channels in order, and the first is as large as any. Index `slices()` gives
   // the end of the last.
-  Strip strip(int64_t index) const;
+  Slice slice(int64_t index) const;
 
-  // Whether all strips have the same number of channels.
-  bool uniform() const { return unit_lanes_ % strip_lanes_ == 0; }
+  // Whether all slices have the same number of channels.
+  bool uniform() const { return unit_lanes_ % slice_lanes_ == 0; }
 
  private:
-  ProductKind product_kind_ = ProductKind::kDense;
+  Blocking blocking_ = Blocking::kWithinGroup;
   int64_t taps_ = 1;
   int64_t channel_step_ = 1;
-  // A unit is the longest run that any strip could have. A strip is whole units or part of one.
+  // A unit is the longest run that any slice could have. A slice is whole units or part of one.
   int64_t units_ = 1;
   int64_t unit_lanes_ = 1;
-  int64_t unit_strips_ = 1;
-  int64_t strip_units_ = 1;
-  int64_t strip_lanes_ = 1;
-  int64_t strips_ = 1;
+  int64_t unit_slices_ = 1;
+  int64_t slice_units_ = 1;
+  int64_t slice_lanes_ = 1;
+  int64_t slices_ = 1;
 };
 
 }  // namespace deformkit::cpu

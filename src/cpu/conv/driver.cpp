@@ -53,9 +53,8 @@ void run_copies(const Scheduler& scheduler, const Job& job, void (*copy_pixels)(
     const Range share = even_part(weight_tasks, tasks, task);
     for (int64_t index = share.begin; index < share.end; ++index) copy_weights(job, index);
     if (task >= pixel_tasks) return;
-    const Range granules = even_part(ceil_div(pixels, kPixelGranule), pixel_tasks, task);
-    copy_pixels(job,
-                {granules.begin * kPixelGranule, smaller(granules.end * kPixelGranule, pixels)});
+    const Range units = even_part(ceil_div(pixels, kPixelAlignment), pixel_tasks, task);
+    copy_pixels(job, {units.begin * kPixelAlignment, smaller(units.end * kPixelAlignment, pixels)});
   };
   scheduler.run(tasks, std::cref(copy));
 }

@@ -1,5 +1,5 @@
 // Plans the forward pass: splits it into tiles and parts of the channels, and lays out its scratch.
-#include "cpu/conv/plan.h"
+#include "cpu/conv/planning.h"
 
 namespace deformkit::cpu {
 namespace {
@@ -11,36 +11,26 @@ constexpr int64_t kEfficientTile = 48;
 // Keeps a tile's sums small enough for the tile to be tall.
 constexpr int64_t kMostPartOutputs = 768;
 
-// Strips of different weight groups share only their samples' positions. A part is enough of them
-// to pay for locating those, and few enough for their planes' rows to stay in L2.
-constexpr int64_t kPartChannels = 128;
-// With pixels in the lanes they share even less.
-constexpr int64_t kPixelLanePartChannels = 16;
-
-// This holds all taps of a 3x3 kernel. Sampling them together gains more than a panel in L1 would.
-constexpr int64_t kLanewisePanelDepth = 9 * kWidestBlock;
-
 // A list of this many samples and their origins stays in L1.
 constexpr int64_t kMostListedSamples = 512;
 
 void split_channels(ForwardPlan& plan) {
-  const Strip strip = plan.channels.strip(0);
-  // A part has whole weight groups, which are several strips only on Route::kUnpacked.
-  const int64_t unit = larger(plan.channels.strips() / plan.shape.groups, 1);
-  const int64_t units = plan.channels.strips() / unit;
-  const int64_t channels =
-      plan.route == Route::kPixelLanes ? kPixelLanePartChannels : kPartChannels;
+  const Slice slice = plan.channels.slice(0);
+  // A part has whole weight groups, which are several slices only with unpacked weights.
+  const int64_t unit = larger(plan.channels.slices() / plan.shape.groups, 1);
+  const int64_t units = plan.channels.slices() / unit;
+  const int64_t channels = planning::rules_of(plan.route).task_channels;
   plan.part_outputs = plan.shape.group_outputs();
   const int64_t tiles = ceil_div(plan.staged.images * plan.shape.output_pixels(), kEfficientTile);
   const int64_t wanted_parts = ceil_div(plan.workers, tiles);
   const int64_t part_units =
-      smaller(ceil_div(channels, unit * strip.runs * strip.lanes), larger(units / wanted_parts, 1));
-  plan.part_strips = unit * ceil_div(units, ceil_div(units, part_units));
-  if (plan.channels.product_kind() == ProductKind::kLanewise) return;
+      smaller(ceil_div(channels, unit * slice.runs * slice.lanes), larger(units / wanted_parts, 1));
+  plan.part_slices = unit * ceil_div(units, ceil_div(units, part_units));
+  if (plan.channels.across_groups()) return;
 
   // Each part of the outputs samples the input again, so there are as few as will do.
   const int64_t microtiles = ceil_div(plan.part_outputs, plan.microtile_lanes);
-  int64_t parts = larger(ceil_div(wanted_parts, plan.strip_parts()),
+  int64_t parts = larger(ceil_div(wanted_parts, plan.slice_parts()),
                          ceil_div(plan.part_outputs, kMostPartOutputs));
   if (parts == 1) return;
   plan.part_outputs = ceil_div(microtiles, smaller(parts, microtiles)) * plan.microtile_lanes;
@@ -50,16 +40,16 @@ void split_channels(ForwardPlan& plan) {
 // group there are so few taps to locate that only the smallest maps repay making the list.
 void choose_list(ForwardPlan& plan) {
   const int64_t pixels = plan.staged.images * plan.shape.output_pixels();
-  if (plan.route == Route::kPixelLanes || pixels > 2 * kPixelGranule) return;
+  if (!plan.has_table || pixels > 2 * kPixelAlignment) return;
   const int64_t group_samples = smaller(pixels, plan.tile_pixels) * plan.shape.taps();
   if (group_samples > kMostListedSamples || (plan.shape.offset_groups == 1 && pixels > 4)) return;
   const int64_t samples = smaller(group_samples * plan.shape.offset_groups, kMostListedSamples);
-  plan.listed_samples = round_up(samples, kPixelGranule);
+  plan.listed_samples = round_up(samples, kPixelAlignment);
 }
 
 // If the largest tile is whole vectors or whole microtiles, the others are cut to be so too.
 int64_t pixel_unit(const ForwardPlan& plan) {
-  if (plan.tile_by_output) return kPixelGranule;
+  if (plan.transposed_tile) return kPixelAlignment;
   return plan.tile_pixels % kMicrotileRows == 0 ? kMicrotileRows : 1;
 }
 
@@ -80,20 +70,17 @@ ForwardTask ForwardTasks::at(int64_t index) const {
   const Range units = even_part(ceil_div(pixels_, unit), tiles_, modulo(index, tiles_));
   return {
       {units.begin * unit, smaller(units.end * unit, pixels_)},
-      sized_part(plan_.channels.strips(), plan_.part_strips, quotient(part, plan_.output_parts())),
+      sized_part(plan_.channels.slices(), plan_.part_slices, quotient(part, plan_.output_parts())),
       sized_part(plan_.shape.group_outputs(), plan_.part_outputs,
                  modulo(part, plan_.output_parts()))};
 }
 
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine, std::optional<Route> route,
                          Weight weight) {
-  ForwardPlan plan{planning::start(shape, machine, planning::Pass::kForward, route, weight)};
+  ForwardPlan plan{planning::start(shape, machine, Pass::kForward, route, weight)};
   split_channels(plan);
-  const bool dense = plan.channels.product_kind() == ProductKind::kDense;
-  planning::choose_tile(plan, dense ? plan.resident_steps : kLanewisePanelDepth, plan.part_outputs);
+  planning::choose_tile(plan, plan.part_outputs);
   choose_list(plan);
-  plan.sums_at_once = plan.route == Route::kPacked && !dense && shape.group_outputs() == 1;
-  if (plan.sums_at_once) plan.panel_stride = 0;
 
   WorkspaceLayout layout;
   WorkspaceLayout worker;

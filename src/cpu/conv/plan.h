@@ -12,7 +12,7 @@
 // 4. The panel times the weights is added to the tile's outputs. That product goes one *microtile*
 //    at a time, which is as many sums as the vector registers hold.
 //
-// A *strip* is the input channels that one such product sums over, and a *position* is a pixel's
+// A *slice* is the input channels that one such product sums over, and a *position* is a pixel's
 // index in a staged plane. "Offset" alone is the operator's tensor, but an offset "in" a buffer and
 // a name that ends in `_offset` are distances in memory, except for `grad_offset`.
 //
@@ -28,30 +28,19 @@
 
 namespace deformkit::cpu {
 
-// Loops over a tile's pixels run to a multiple of this, a *granule*, which is whole vectors of any
-// instruction set.
-inline constexpr int64_t kPixelGranule = 16;
+// Loops over a tile's pixels run to a multiple of this, which is whole vectors of any set.
+inline constexpr int64_t kPixelAlignment = 16;
 
 // Estimates of time are products of sizes, which could overflow an integer.
-DEFORMKIT_INLINE double as_real(int64_t count) { return static_cast<double>(count); }
+DEFORMKIT_INLINE double as_double(int64_t count) { return static_cast<double>(count); }
 
-// What a pass keeps in its vector lanes, and how it holds the weights.
-enum class Route {
-  // Channels in the lanes, and packed weights.
-  kPacked,
-  // For offset groups of a few channels, which would leave most of those lanes empty. Panels and
-  // tiles are transposed: their rows run along the pixels.
-  kPixelLanes,
-  // For few pixels, on which packing would take longer than multiplying, and for few outputs, which
-  // packing would pad. The weights are read from the caller's tensor. The lanes hold a run of them,
-  // or pixels (see ConvPlan::tile_by_output).
-  kUnpacked,
-};
+enum class Pass { kForward, kBackward };
 
-// The most channels in an offset group on Route::kPixelLanes.
-inline constexpr int kWidestPixelBlock = 4;
-// How many outputs' weights Route::kUnpacked takes at once: whole microtiles of both its products.
-inline constexpr int64_t kUnpackedRows = 24;
+// The ways to run a pass. Each has a folder, whose plan.cpp says which layers it is for.
+enum class Route { kDense, kLanewise, kDepthwise, kPixel, kUnpacked };
+
+// How the forward pass's weights, and the sums of their gradient, are packed (kernels/weights.h).
+enum class Packing { kByDepth, kByOutput, kNone };
 
 // What both passes share. Sizes count elements of the *compute type*, which is float64 for float64
 // tensors and float32 for all others. The kernels call that type `Real`.
@@ -60,31 +49,36 @@ struct ConvPlan {
   Machine machine;
   // A constant weight is packed when the plan is made, and has no region in the workspace.
   Weight weight = Weight::kVariable;
-  Route route = Route::kPacked;
+  Pass pass = Pass::kForward;
+  Route route = Route::kDense;
+  Packing packing = Packing::kByDepth;
   ChannelLayout channels;
   StagedLayout staged;
   int workers = 1;
   int64_t real_bytes = 4;       // The size of the compute type.
   int64_t lanes = 1;            // Elements in one vector.
   int64_t microtile_lanes = 1;  // Elements in one row of a microtile.
-  // Whether a tile's rows are outputs, so that the product's vectors run along the pixels. That is
-  // so on Route::kPixelLanes, and on Route::kUnpacked if the pixels fill their vectors or the rows
-  // of weights are short.
-  bool tile_by_output = false;
+  // Whether a tile's rows are outputs, so that the product's vectors run along the pixels.
+  bool transposed_tile = false;
+  // Whether located samples are kept in a table, and their offsets' gradients summed over blocks.
+  // Neither is needed where an offset group is one block.
+  bool has_table = true;
   bool bf16_dot = false;  // Whether the products multiply pairs of bfloat16.
   // Whether the weights are too large to stay in L2 between tiles, and so are prefetched.
-  bool streams_weights = false;
+  bool prefetches_weights = false;
   // Whether every coordinate and staged position fits 32 bits, with room to add an offset.
-  bool narrow_index = false;
+  bool int32_indices = false;
 
-  int64_t tile_pixels = 0;  // The most pixels in a tile. It is a multiple of kPixelGranule.
+  int64_t tile_pixels = 0;  // The most pixels in a tile. It is a multiple of kPixelAlignment.
   int64_t table_taps = 0;   // How many taps the sample table holds at once.
   // Unless it is 0, the table is a list of this many samples instead (see kernels/sample_list.h).
   int64_t listed_samples = 0;
-  int64_t panel_depth = 0;   // The most columns in a panel. It is whole blocks.
-  int64_t panel_stride = 0;  // The distance between a panel's rows.
+  int64_t panel_depth = 0;  // The most columns in a panel. It is whole blocks.
+  int64_t panel_rows = 0;
+  int64_t panel_stride = 0;    // The distance between a panel's rows.
+  int64_t reordered_rows = 0;  // Rows of that stride in which a route may reorder its operands.
   // How many terms a product sums before it moves on, so that their vectors stay in L1.
-  int64_t resident_steps = 0;
+  int64_t depth_block = 0;
   // The most outputs, or their gradients, that a tile holds for a pixel.
   int64_t tile_outputs = 0;
   int64_t tile_stride = 0;  // The distance between a tile's rows.
@@ -111,31 +105,24 @@ struct ConvPlan {
     return modulo(channel, shape.group_inputs()) == 0;
   }
 
-  DEFORMKIT_INLINE int64_t panel_rows() const {
-    return route == Route::kPixelLanes ? panel_depth : tile_pixels;
-  }
+  DEFORMKIT_INLINE bool packs_by_depth() const { return packing == Packing::kByDepth; }
 
-  // Whether the forward pass's weights, and the sums of their gradient, are packed by depth.
-  DEFORMKIT_INLINE bool packs_by_depth() const {
-    return route == Route::kPacked && channels.product_kind() == ProductKind::kDense;
+  // Where a slice's weights start, in either packed layout (see kernels/weights.h).
+  DEFORMKIT_INLINE int64_t by_depth_offset(const Slice& slice) const {
+    return slice.first_column * slice.taps * round_up(shape.group_outputs(), lanes);
   }
-
-  // Where a strip's weights start, in either packed layout (see kernels/weights.h).
-  DEFORMKIT_INLINE int64_t by_depth_offset(const Strip& strip) const {
-    return strip.first_column * strip.taps * round_up(shape.group_outputs(), lanes);
-  }
-  DEFORMKIT_INLINE int64_t by_output_offset(const Strip& strip) const {
-    return (round_up(strip.first_column * strip.taps, lanes) + strip.index * lanes) *
+  DEFORMKIT_INLINE int64_t by_output_offset(const Slice& slice) const {
+    return (round_up(slice.first_column * slice.taps, lanes) + slice.index * lanes) *
            shape.group_outputs();
   }
 
-  // The offset groups that these strips touch.
-  Range offset_groups_of(Range strips) const;
+  // The offset groups that these slices touch.
+  Range offset_groups_of(Range slices) const;
 
   // Elements in all the weights as the forward pass packs them, and as their gradient is summed.
   int64_t forward_weight_elements() const;
 
-  // A weight task packs one strip's weights for this many outputs: a cache line's worth, unless a
+  // A weight task packs one slice's weights for this many outputs: a cache line's worth, unless a
   // microtile is narrower.
   DEFORMKIT_INLINE int64_t weight_task_outputs() const {
     return smaller(quotient(kCacheLine, real_bytes), microtile_lanes);
@@ -146,25 +133,22 @@ struct ConvPlan {
   int64_t staging_tasks(int64_t images) const;
 };
 
-// A forward task computes one tile for one *part* of the channels, which is some consecutive strips
-// and some of each strip's outputs.
+// A forward task computes one tile for one *part* of the channels, which is some consecutive slices
+// and some of each slice's outputs.
 struct ForwardPlan : ConvPlan {
-  int64_t part_strips = 1;
+  int64_t part_slices = 1;
   int64_t part_outputs = 1;  // Whole microtiles, or all outputs.
   int64_t bias_region = 0;   // A byte offset in a worker's share of the workspace.
-  // With one output to a group, as in a depthwise layer, each sample is used once. It is then added
-  // to the tile as it is interpolated, and the pass has no panel.
-  bool sums_at_once = false;
 
-  int64_t strip_parts() const { return ceil_div(channels.strips(), part_strips); }
+  int64_t slice_parts() const { return ceil_div(channels.slices(), part_slices); }
   int64_t output_parts() const { return ceil_div(shape.group_outputs(), part_outputs); }
-  int64_t parts() const { return strip_parts() * output_parts(); }
+  int64_t parts() const { return slice_parts() * output_parts(); }
 };
 
 struct ForwardTask {
   Range pixels;  // Counted from the start of the chunk.
-  Range strips;
-  Range outputs;  // Counted within each strip's weight group.
+  Range slices;
+  Range outputs;  // Counted within each slice's weight group.
 };
 
 // One chunk's tasks. Tiles vary fastest, so that a worker's consecutive tasks share weights and
@@ -184,11 +168,11 @@ class ForwardTasks {
 };
 
 // The backward pass has no atomics, so every sum has one owner. The chunk's pixels are cut into
-// *bands* of consecutive ones, and the strips into parts. A task is one part of one band, and it
+// *bands* of consecutive ones, and the slices into parts. A task is one part of one band, and it
 // alone writes:
-// - its strips' planes of grad_input, within its band. A sample whose corners lie in another
+// - its slices' planes of grad_input, within its band. A sample whose corners lie in another
 //   band is *spilled*: kept in a list, which that band's owner applies later;
-// - its band's partial sums of its strips' grad_weight and grad_bias;
+// - its band's partial sums of its slices' grad_weight and grad_bias;
 // - its pixels' offset and mask gradients. If parts share an offset group, each keeps a partial
 //   sum of them.
 //
@@ -196,7 +180,7 @@ class ForwardTasks {
 // the lists are applied and the partial sums added. That bounds the memory of both.
 struct BackwardPlan : ConvPlan {
   WantedGradients wanted;
-  int64_t part_strips = 1;
+  int64_t part_slices = 1;
   int64_t bands = 1;
   int64_t round_pixels = 0;
   bool spills = false;             // Whether a sample can leave its band.
@@ -215,9 +199,9 @@ struct BackwardPlan : ConvPlan {
     int64_t panel, dots, column_pairs, row_pairs;
   } gradient_worker_regions = {};
 
-  DEFORMKIT_INLINE int64_t parts() const { return ceil_div(channels.strips(), part_strips); }
-  DEFORMKIT_INLINE Range strips_of(int64_t part) const {
-    return sized_part(channels.strips(), part_strips, part);
+  DEFORMKIT_INLINE int64_t parts() const { return ceil_div(channels.slices(), part_slices); }
+  DEFORMKIT_INLINE Range slices_of(int64_t part) const {
+    return sized_part(channels.slices(), part_slices, part);
   }
   DEFORMKIT_INLINE int64_t tasks() const { return parts() * bands; }
   DEFORMKIT_INLINE bool wants_coordinates() const { return wanted.offset || wanted.mask; }
@@ -247,33 +231,4 @@ BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted
 std::string describe(const ForwardPlan& plan);
 std::string describe(const BackwardPlan& plan);
 
-// The steps that both planners take.
-namespace planning {
-
-// Cycles for one pixel of one strip. Rough, but good enough to rank plans.
-struct StripCost {
-  double sampling;
-  double multiply;
-};
-StripCost strip_cost(const ConvPlan& plan);
-
-enum class Pass { kForward, kBackward };
-
-// Makes the choices that do not depend on the tasks, with the largest strips.
-ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
-               std::optional<Route> forced, Weight weight = Weight::kVariable);
-
-// Sets the table, panel and tile sizes, for a tile of a group's `outputs`. Only Route::kPacked
-// takes the `panel_depth` that is given.
-void choose_tile(ConvPlan& plan, int64_t panel_depth, int64_t outputs,
-                 int64_t most_pixels = kSizeLimit);
-
-void reserve_shared(ConvPlan& plan, WorkspaceLayout& layout, WorkspaceLayout& worker,
-                    int64_t plane_positions, int64_t weight_elements);
-void reserve_workers(ConvPlan& plan, WorkspaceLayout& layout, const WorkspaceLayout& worker);
-void check_workspace_size(const ConvPlan& plan);
-
-std::string describe(const ConvPlan& plan, const std::string& tasks);
-
-}  // namespace planning
 }  // namespace deformkit::cpu

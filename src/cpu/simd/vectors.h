@@ -1,9 +1,9 @@
 // The SIMD layer: the compiler's vector types, at the widths of the set that is being built.
 //
-// This folder and the two `kernels` folders are compiled once per instruction set, in that set's
-// namespace. Their code may call shared code only if that is out of line or DEFORMKIT_INLINE, or
-// the linker could hand a narrower set a wider one's copy. A test reads the objects' symbols to
-// check this.
+// This folder, the two `kernels` folders and each route's passes are compiled once per instruction
+// set, in that set's namespace. Their code may call shared code only if that is out of line or
+// DEFORMKIT_INLINE, or the linker could hand a narrower set a wider one's copy. A test reads the
+// objects' symbols to check this.
 #pragma once
 
 #include <cstdint>

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <set>
 
+#include "cpu/conv/pixel/sizes.h"
+#include "cpu/conv/planning.h"
 #include "cpu_harness.h"
 
 namespace deformkit::testing {
@@ -56,13 +58,12 @@ ConvCase same_size_3x3(int64_t channels, int64_t outputs, int64_t size) {
 void note_paths(const Plans& plans, std::set<std::string>& paths) {
   const cpu::BackwardPlan& backward = plans.backward;
   const int64_t pixels = backward.staged.images * backward.shape.output_pixels();
-  paths.insert(backward.channels.product_kind() == cpu::ProductKind::kDense ? "dense" : "lanewise");
-  if (backward.route == cpu::Route::kPixelLanes) paths.insert("pixel lanes");
-  if (backward.route == cpu::Route::kUnpacked) paths.insert("unpacked");
+  paths.insert(cpu::planning::rules_of(backward.route).name);
+  if (backward.channels.across_groups()) paths.insert("across groups");
   if (plans.forward.output_parts() > 1) paths.insert("split outputs");
   if (plans.forward.listed_samples > 0) paths.insert("list");
-  if (plans.forward.route == cpu::Route::kUnpacked && plans.forward.tile_by_output) {
-    paths.insert("unpacked by output");
+  if (plans.forward.route == cpu::Route::kUnpacked && plans.forward.transposed_tile) {
+    paths.insert("unpacked and transposed");
   }
   if (backward.staged.images < backward.shape.batch) paths.insert("chunks");
   if (backward.spills) paths.insert("spills");
@@ -72,7 +73,7 @@ void note_paths(const Plans& plans, std::set<std::string>& paths) {
 
 // Changes a case's channels or size so that the route can serve it.
 void suit(ConvCase& test_case, std::optional<cpu::Route> route, Random& random) {
-  if (route == cpu::Route::kPixelLanes) {
+  if (route == cpu::Route::kPixel) {
     const int64_t channels = pick(random, 1, cpu::kWidestPixelBlock);
     const int64_t group_outputs = pick<int64_t>(random, {1, 1, 2, 3, 5, 17, 40, 70});
     const bool depthwise = random() % 2 == 0;
@@ -81,6 +82,13 @@ void suit(ConvCase& test_case, std::optional<cpu::Route> route, Random& random) 
     test_case.in_channels = channels * test_case.offset_groups;
     test_case.groups = depthwise ? test_case.in_channels : groups;
     test_case.out_channels = test_case.groups * (depthwise ? group_outputs % 6 : group_outputs);
+  }
+  if (route == cpu::Route::kLanewise || route == cpu::Route::kDepthwise) {
+    test_case.offset_groups = pick(random, 1, 3);
+    test_case.groups = test_case.offset_groups * pick<int64_t>(random, {2, 3, 7, 8, 21, 32, 70});
+    test_case.in_channels = test_case.groups * pick<int64_t>(random, {1, 1, 2, 3});
+    test_case.out_channels =
+        test_case.groups * (route == cpu::Route::kLanewise ? pick(random, 1, 4) : 1);
   }
   if (route == cpu::Route::kUnpacked && random() % 4 != 0) {
     for (int axis = 0; axis < test_case.options.spatial_rank; ++axis) {
@@ -107,7 +115,7 @@ std::set<std::string> ConvKernels::run_random_cases(std::optional<cpu::Route> ro
     }
     const Weight weight = seed % 7 == 6 ? Weight::kConstant : Weight::kVariable;
     Plans plans = make_plans(problem, results, random_machine(random), route, weight);
-    if (seed % 5 == 0) plans.forward.narrow_index = plans.backward.narrow_index = false;
+    if (seed % 5 == 0) plans.forward.int32_indices = plans.backward.int32_indices = false;
     if (!route || plans.backward.route == route) note_paths(plans, paths);
     run_plans(plans, problem, results,
               plans.forward.workers <= 3 ? on_real_threads : last_job_first);
@@ -123,27 +131,33 @@ std::set<std::string> ConvKernels::run_random_cases(std::optional<cpu::Route> ro
 using Paths = std::set<std::string>;
 
 TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
-  EXPECT_EQ(run_random_cases({}, 160),
-            (Paths{"dense", "lanewise", "pixel lanes", "unpacked", "split outputs", "chunks",
-                   "spills", "shared offsets", "rounds", "list", "unpacked by output"}));
+  EXPECT_EQ(
+      run_random_cases({}, 160),
+      (Paths{"dense", "lanewise", "pixel", "unpacked", "across groups", "split outputs", "chunks",
+             "spills", "shared offsets", "rounds", "list", "unpacked and transposed"}));
 }
 
-TEST_P(ConvKernels, MatchTheReferenceWithPackedWeights) {
-  EXPECT_EQ(run_random_cases(cpu::Route::kPacked, 120),
-            (Paths{"dense", "lanewise", "split outputs", "chunks", "spills", "shared offsets",
-                   "rounds", "list"}));
+TEST_P(ConvKernels, MatchTheReferenceWithDenseProducts) {
+  EXPECT_EQ(
+      run_random_cases(cpu::Route::kDense, 100),
+      (Paths{"dense", "split outputs", "chunks", "spills", "shared offsets", "rounds", "list"}));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWithAGroupInEachLane) {
+  EXPECT_EQ(
+      run_random_cases(cpu::Route::kLanewise, 80),
+      (Paths{"lanewise", "across groups", "chunks", "spills", "shared offsets", "rounds", "list"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithPixelsInTheLanes) {
-  EXPECT_EQ(
-      run_random_cases(cpu::Route::kPixelLanes, 160),
-      (Paths{"pixel lanes", "dense", "lanewise", "split outputs", "chunks", "spills", "rounds"}));
+  EXPECT_EQ(run_random_cases(cpu::Route::kPixel, 160),
+            (Paths{"pixel", "across groups", "split outputs", "chunks", "spills", "rounds"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithUnpackedWeights) {
-  EXPECT_EQ(run_random_cases(cpu::Route::kUnpacked, 160),
-            (Paths{"unpacked", "dense", "split outputs", "shared offsets", "list",
-                   "unpacked by output"}));
+  EXPECT_EQ(
+      run_random_cases(cpu::Route::kUnpacked, 160),
+      (Paths{"unpacked", "split outputs", "shared offsets", "list", "unpacked and transposed"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {
@@ -159,7 +173,7 @@ TEST_P(ConvKernels, MatchTheReferenceWhenTheTapsOutgrowTheTable) {
 TEST_P(ConvKernels, MatchTheReferenceWithMoreOutputsThanOneTileHolds) {
   Random random(2);
   const ConvProblem problem = make_problem(same_size_3x3(4, 1700, 5), random);
-  EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kPacked), "");
+  EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kDense), "");
   EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kUnpacked), "");
 }
 
@@ -197,9 +211,9 @@ TEST_P(ConvKernels, MatchTheReferenceOnDepthwiseLayersOfEveryBlockWidth) {
 // Neither pixels that pad a vector nor channels that pad a block may bring a NaN in.
 TEST_P(ConvKernels, KeepAPixelThatNoSampleTouchesOutOfEveryResult) {
   using enum cpu::Route;
-  // With two offset groups the samples are a list, and 14 unpacked outputs are tiled by output.
+  // With two offset groups the samples are a list, and 14 unpacked outputs have a transposed tile.
   for (const auto& [route, offset_groups] :
-       {std::pair{kPacked, 1}, {kPacked, 2}, {kPixelLanes, 1}, {kUnpacked, 1}, {kUnpacked, 2}}) {
+       {std::pair{kDense, 1}, {kDense, 2}, {kPixel, 1}, {kUnpacked, 1}, {kUnpacked, 2}}) {
     Random random(7);
     ConvCase test_case = offset_groups == 1 ? same_size_3x3(3, 5, 17) : same_size_3x3(2, 14, 17);
     test_case.offset_groups = offset_groups;
@@ -216,7 +230,7 @@ TEST_P(ConvKernels, KeepAPixelThatNoSampleTouchesOutOfEveryResult) {
     ASSERT_TRUE(plans.forward.route == route && plans.backward.route == route);
     ASSERT_EQ(plans.forward.listed_samples > 0, offset_groups == 2);
     if (route == kUnpacked) {
-      ASSERT_EQ(plans.forward.tile_by_output, offset_groups == 2);
+      ASSERT_EQ(plans.forward.transposed_tile, offset_groups == 2);
     }
     run_plans(plans, problem, results, nullptr);
     EXPECT_EQ(find_mismatch(problem, results), "");
@@ -291,12 +305,12 @@ void ConvKernels::expect_the_same_bits(ConvCase test_case, cpu::Route route) {
 }
 
 TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
-  expect_the_same_bits(same_size_3x3(40, 24, 30), cpu::Route::kPacked);
-  expect_the_same_bits(same_size_3x3(3, 24, 30), cpu::Route::kPixelLanes);
+  expect_the_same_bits(same_size_3x3(40, 24, 30), cpu::Route::kDense);
+  expect_the_same_bits(same_size_3x3(3, 24, 30), cpu::Route::kPixel);
   expect_the_same_bits(same_size_3x3(40, 24, 8), cpu::Route::kUnpacked);
   ConvCase listed = same_size_3x3(8, 96, 4);
   listed.offset_groups = 4;
-  expect_the_same_bits(listed, cpu::Route::kPacked);
+  expect_the_same_bits(listed, cpu::Route::kDense);
   expect_the_same_bits(listed, cpu::Route::kUnpacked);
 }
 

@@ -76,7 +76,7 @@ std::vector<int64_t> task_sizes(const cpu::ForwardPlan& plan) {
   std::vector<int64_t> sizes;
   for (int64_t index = 0; index < tasks.count(); ++index) {
     const cpu::ForwardTask task = tasks.at(index);
-    sizes.push_back(task.pixels.size() * task.strips.size() * task.outputs.size());
+    sizes.push_back(task.pixels.size() * task.slices.size() * task.outputs.size());
   }
   return sizes;
 }
@@ -84,9 +84,9 @@ std::vector<int64_t> task_sizes(const cpu::ForwardPlan& plan) {
 std::vector<int64_t> task_sizes(const cpu::BackwardPlan& plan) {
   std::vector<int64_t> sizes;
   for (int64_t part = 0; part < plan.parts(); ++part) {
-    const Range strips = plan.strips_of(part);
-    const int64_t columns = plan.channels.strip(strips.end).first_column -
-                            plan.channels.strip(strips.begin).first_column;
+    const Range slices = plan.slices_of(part);
+    const int64_t columns = plan.channels.slice(slices.end).first_column -
+                            plan.channels.slice(slices.begin).first_column;
     for (int64_t band = 0; band < plan.bands; ++band) {
       sizes.push_back(columns * even_part(chunk_pixels(plan), plan.bands, band).size());
     }
@@ -185,7 +185,8 @@ TEST(ConvPlan, ReservesAPanelOnlyIfItsSamplesAreUsedMoreThanOnce) {
     for (const int64_t multiplier : {1, 2}) {
       const Layer layer{"depthwise", 1, 128, 128 * multiplier, 56, 56, 3, 1, 128, 1};
       const auto plan = cpu::plan_forward(shape_of(layer), machine);
-      EXPECT_EQ(plan.sums_at_once, multiplier == 1) << describe(plan);
+      EXPECT_EQ(plan.route, multiplier == 1 ? cpu::Route::kDepthwise : cpu::Route::kLanewise)
+          << describe(plan);
       EXPECT_EQ(plan.worker_regions.tile == plan.worker_regions.panel, multiplier == 1);
     }
   }
@@ -198,14 +199,14 @@ TEST(ConvPlan, TakesTheRouteThatSuitsTheLayer) {
     cpu::Route forward, backward;
   };
   for (const auto& [layer, forward, backward] :
-       {Choice{{"wide", 1, 128, 128, 40, 40, 3, 1, 1, 1}, kPacked, kPacked},
-        {{"per channel", 1, 96, 96, 56, 56, 5, 1, 96, 96}, kPixelLanes, kPixelLanes},
-        {{"image", 1, 3, 16, 64, 64, 3, 1, 1, 1}, kPixelLanes, kPixelLanes},
-        {{"small image", 1, 3, 16, 8, 8, 3, 1, 1, 1}, kPacked, kPacked},
-        {{"tiny image", 1, 3, 16, 4, 4, 3, 1, 1, 1}, kUnpacked, kPacked},
+       {Choice{{"wide", 1, 128, 128, 40, 40, 3, 1, 1, 1}, kDense, kDense},
+        {{"per channel", 1, 96, 96, 56, 56, 5, 1, 96, 96}, kPixel, kPixel},
+        {{"image", 1, 3, 16, 64, 64, 3, 1, 1, 1}, kPixel, kPixel},
+        {{"small image", 1, 3, 16, 8, 8, 3, 1, 1, 1}, kDense, kDense},
+        {{"tiny image", 1, 3, 16, 4, 4, 3, 1, 1, 1}, kUnpacked, kDense},
         {{"small map", 1, 256, 256, 4, 6, 3, 1, 1, 1}, kUnpacked, kUnpacked},
-        {{"many small maps", 64, 256, 256, 4, 6, 3, 1, 1, 1}, kPacked, kPacked},
-        {{"one output", 1, 256, 1, 56, 56, 3, 1, 1, 1}, kUnpacked, kPacked}}) {
+        {{"many small maps", 64, 256, 256, 4, 6, 3, 1, 1, 1}, kDense, kDense},
+        {{"one output", 1, 256, 1, 56, 56, 3, 1, 1, 1}, kUnpacked, kDense}}) {
     for (const cpu::Machine& machine : machines(2)) {
       EXPECT_EQ(cpu::plan_forward(shape_of(layer), machine).route, forward) << layer.name;
       EXPECT_EQ(cpu::plan_backward(shape_of(layer), {}, machine).route, backward) << layer.name;
@@ -233,7 +234,8 @@ TEST(ConvPlan, KeepsItsScratchWithinTheBoundOnEveryRoute) {
     const auto forward = cpu::plan_forward(shape_of(layer), machine);
     const auto backward = cpu::plan_backward(forward.shape, {}, machine);
     for (const cpu::ConvPlan& plan : {cpu::ConvPlan(forward), cpu::ConvPlan(backward)}) {
-      if (plan.route == cpu::Route::kPacked) continue;  // Its padding is a documented limit.
+      // The padding of the other routes' packed weights is a documented limit.
+      if (plan.route != cpu::Route::kPixel && plan.route != cpu::Route::kUnpacked) continue;
       ASSERT_LE(plan.workspace_bytes, scratch_bound(plan.shape, threads))
           << describe(forward) << "\n"
           << describe(backward);
@@ -250,8 +252,8 @@ TEST(ConvPlan, OfAnEmptyBatchStagesNothing) {
 // What the task of `part` spills in a round if every sample leaves its band.
 int64_t largest_spill(const cpu::BackwardPlan& plan, int64_t part) {
   int64_t bytes = 0;
-  for (int64_t index = plan.strips_of(part).begin; index < plan.strips_of(part).end; ++index) {
-    plan.channels.strip(index).for_each_block([&](const cpu::ChannelBlock& block) {
+  for (int64_t index = plan.slices_of(part).begin; index < plan.slices_of(part).end; ++index) {
+    plan.channels.slice(index).for_each_block([&](const cpu::ChannelBlock& block) {
       bytes += int64_t{sizeof(cpu::SpilledSample)} + (4 + block.width) * plan.real_bytes;
     });
   }
@@ -281,7 +283,7 @@ TEST(ConvPlan, FollowsTheCacheSizes) {
   const auto plan = [&](int64_t l1, int64_t l2) {
     return cpu::plan_forward(shape, {.isa = cpu::Isa::kAvx512, .l1_bytes = l1, .l2_bytes = l2});
   };
-  EXPECT_LT(plan(32 * kKiB, kMiB).resident_steps, plan(64 * kKiB, kMiB).resident_steps);
+  EXPECT_LT(plan(32 * kKiB, kMiB).depth_block, plan(64 * kKiB, kMiB).depth_block);
   EXPECT_LT(plan(32 * kKiB, 256 * kKiB).tile_pixels, plan(32 * kKiB, kMiB).tile_pixels);
 }
 

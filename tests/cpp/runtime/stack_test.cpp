@@ -53,7 +53,8 @@ TEST_P(Stack, OfAConvolution) {
     const ConvProblem problem =
         make_problem(random_case(random, static_cast<DType>(seed % 4)), random);
     ConvResults results(problem);
-    for (const auto route : {cpu::Route::kPacked, cpu::Route::kPixelLanes, cpu::Route::kUnpacked}) {
+    using enum cpu::Route;
+    for (const auto route : {kDense, kLanewise, kDepthwise, kPixel, kUnpacked}) {
       const Plans plans = make_plans(problem, results, cpu::this_machine("test", context), route);
       ConvCall call(problem.inputs(), problem.options);
       call.bind_output(results.output.view());

@@ -29,14 +29,14 @@ def test_it_states_the_scratch_that_the_call_takes(set_threads, rank):
 def test_it_names_the_kernel(native, device):
     if device.type != "cpu":
         pytest.skip("the wording is that of the CPU kernels")
-    for kind, kernel in (("dense", "dense"), ("depthwise", "lanewise")):
+    for kind, kernel in (("dense", "dense"), ("depthwise", "depthwise")):
         assert f"{kernel} kernel, {native}" in explained(make_call(**LAYER_KINDS[kind]))
 
 
 @pytest.mark.parametrize(
     ("input", "offset", "weight", "words"),
     [
-        ((1, 8, 32, 32), (1, 144, 32, 32), (8, 8, 3, 3), "pixel-lane kernel.*?fills only 1 of"),
+        ((1, 8, 32, 32), (1, 144, 32, 32), (8, 8, 3, 3), "pixel kernel.*?fills only 1 of"),
         ((1, 256, 2, 3), (1, 18, 2, 3), (256, 256, 3, 3), "unpacked kernel.*?not pay for 6 pixels"),
     ],
 )

@@ -5,6 +5,15 @@
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
+// A task's pixels in one round, from the start of the chunk. There may be none.
+inline Range round_pixels(const BackwardJob& job, const BackwardTask& task) {
+  const BackwardPlan& plan = *job.plan;
+  const Range band =
+      even_part(job.images.size() * plan.shape.output_pixels(), plan.bands, task.band);
+  const int64_t begin = smaller(band.begin + task.round * plan.round_pixels, band.end);
+  return {begin, smaller(begin + plan.round_pixels, band.end)};
+}
+
 // The positions of the staged grad_input that a band owns.
 inline Range band_positions(const BackwardJob& job, int64_t band) {
   const BackwardPlan& plan = *job.plan;

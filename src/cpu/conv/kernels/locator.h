@@ -8,7 +8,7 @@
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 // The samples of consecutive taps in one offset group. Each pointer starts rows of `stride` pixels,
-// which are valid up to the next multiple of kPixelGranule, and one tap's rows follow another's.
+// which are valid up to the next multiple of kPixelAlignment, and one tap's rows follow another's.
 // A SampleList gives only positions and weights, with each tap's pixels straight after the last's.
 template <class Real>
 struct TapSamples {
@@ -104,12 +104,12 @@ class Locator {
  public:
   // `pixels` counts from the start of the job's chunk.
   Locator(const ConvPlan& plan, const ConvJob& job, std::byte* scratch, Range pixels)
-      : plan_(plan), job_(job), scratch_(scratch), narrow_(sizeof(Real) == 4 && plan.narrow_index) {
+      : plan_(plan), job_(job), scratch_(scratch), int32_(sizeof(Real) == 4 && plan.int32_indices) {
     const int64_t chunk_start = job.images.begin * plan.shape.output_pixels();
     pixels_ = {chunk_start + pixels.begin, chunk_start + pixels.end};
     offsets_in_place_ = in_place(job.offset);
     masks_in_place_ = in_place(job.mask);
-    if (narrow_) {
+    if (int32_) {
       find_origins<std::int32_t>(pixels);
     } else {
       find_origins<int64_t>(pixels);
@@ -140,21 +140,21 @@ class Locator {
   DEFORMKIT_INLINE void locate_tap(const TapOffsets<Real>& from, const TapShift<Rank>& shift,
                                    int64_t first, const TapSamples<Real>& to) const {
     if constexpr (sizeof(Real) == 4) {
-      if (narrow_) return locate_with<std::int32_t, ForGradients>(from, shift, first, to);
+      if (int32_) return locate_with<std::int32_t, ForGradients>(from, shift, first, to);
     }
     locate_with<int64_t, ForGradients>(from, shift, first, to);
   }
 
   // From now on, "pixel" n is sample n of a list of this many offset groups.
   void list_origins(int64_t offset_groups) const {
-    if (narrow_) return repeat_origins<std::int32_t>(offset_groups);
+    if (int32_) return repeat_origins<std::int32_t>(offset_groups);
     repeat_origins<int64_t>(offset_groups);
   }
 
  private:
   // The tile's pixels in all channels, or no data unless they are whole vectors of Real.
   Matrix<Real> in_place(const PixelTensor& tensor) const {
-    if (!tensor.present() || pixels_.size() % kPixelGranule != 0) return {};
+    if (!tensor.present() || pixels_.size() % kPixelAlignment != 0) return {};
     const auto [pixels, matrix] = tensor.run_at(pixels_, 0, 1);
     const bool fits = pixels == pixels_.size() && matrix.row_stride == 1 &&
                       element_size(matrix.dtype) == sizeof(Real);
@@ -165,9 +165,9 @@ class Locator {
                     Real* buffer) const {
     if (whole.data != nullptr) return {whole.at(channels.first, 0), whole.row_stride};
     const Matrix<Real> copy{buffer, plan_.tile_pixels};
-    if (pixels_.size() % kPixelGranule != 0) {
+    if (pixels_.size() % kPixelAlignment != 0) {
       for (int64_t row = 0; row < channels.count; ++row) {
-        clear(copy.at(row, pixels_.size() & -kPixelGranule), kPixelGranule);
+        clear(copy.at(row, pixels_.size() & -kPixelAlignment), kPixelAlignment);
       }
     }
     transfer<Transfer::kRead>(tensor, pixels_, channels, copy.transposed());
@@ -175,7 +175,8 @@ class Locator {
   }
 
   // Fills a row for each axis with where each pixel's first tap lands, and one more row with the
-  // position at which its image is staged. The pixels that pad a granule lie outside any image.
+  // position at which its image is staged. The pixels that pad the last vector lie outside any
+  // image.
   template <class Index>
   void find_origins(Range pixels) {
     const ConvShape& shape = plan_.shape;
@@ -201,7 +202,7 @@ class Locator {
       }
       fill_row(shape.rank, plan_.staged.origin() + rest * plan_.staged.image_positions, 0);
     }
-    count = round_up(done, kPixelGranule) - done;
+    count = round_up(done, kPixelAlignment) - done;
     for (int row = 0; row <= last; ++row) fill_row(row, -shape.axes[row].reach() - 2, 0);
     fill_row(shape.rank, 0, 0);
   }
@@ -211,7 +212,7 @@ class Locator {
   template <class Index>
   DEFORMKIT_NOINLINE void repeat_origins(int64_t offset_groups) const {
     const ConvShape& shape = plan_.shape;
-    const int64_t end = round_up(offset_groups * shape.taps() * pixels_.size(), kPixelGranule);
+    const int64_t end = round_up(offset_groups * shape.taps() * pixels_.size(), kPixelAlignment);
     for (int row = 0; row <= shape.rank; ++row) {
       Index* values =
           region<Index>(scratch_, plan_.worker_regions.origins) + row * plan_.table_stride();
@@ -244,7 +245,7 @@ class Locator {
     const float edge = edge_fraction(plan_.shape.edge_gradient);
     const Index* origins = region<Index>(scratch_, plan_.worker_regions.origins) + first;
     const int64_t origin_stride = plan_.table_stride();
-    const int64_t padded = (to.pixels + kPixelGranule - 1) & -kPixelGranule;
+    const int64_t padded = (to.pixels + kPixelAlignment - 1) & -kPixelAlignment;
     // Where `to` is passed by address, clang would read this again after each position's store.
     const int64_t stride = to.stride;
     DEFORMKIT_VECTORISE
@@ -280,7 +281,7 @@ class Locator {
   const ConvPlan& plan_;
   const ConvJob& job_;
   std::byte* scratch_;
-  bool narrow_;
+  bool int32_;
   Range pixels_;
   Matrix<Real> offsets_in_place_{};
   Matrix<Real> masks_in_place_{};

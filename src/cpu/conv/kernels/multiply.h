@@ -1,7 +1,7 @@
 // The matrix product, a microtile at a time, in the compute type or on pairs of bfloat16.
 #pragma once
 
-#include "cpu/conv/kernels/lookahead.h"
+#include "cpu/conv/kernels/prefetcher.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -16,7 +16,7 @@ struct Product {
   int64_t rows;
   int64_t steps;
   int64_t lanes;  // Whole vectors, and at most one microtile.
-  Lookahead& lookahead;
+  Prefetcher& prefetcher;
   // Unless null, as much memory as `vectors` fills is fetched from here for the next product.
   const Real* upcoming = nullptr;
 };
@@ -100,7 +100,7 @@ DEFORMKIT_NOINLINE void multiply_rows(const Product<Real>& product, int64_t row)
   // A line for every 64 cycles. Longer bursts hold up the multiply's own loads.
   const int64_t lines = product.steps * Rows * Vectors / 128;
   for (; row + Rows <= product.rows; row += Rows) {
-    product.lookahead.fetch(lines);
+    product.prefetcher.fetch(lines);
     for (int64_t line = row * upcoming_lines; line < (row + Rows) * upcoming_lines; ++line) {
       prefetch(product.upcoming + line * (kCacheLine / int64_t{sizeof(Real)}));
     }
@@ -136,7 +136,7 @@ void multiply(Product<Real> product, bool paired) {
 // result (+)= scalars * vectors, for any whole vectors of `lanes`. `extent` is that of `scalars`.
 template <class Real>
 void multiply_lanes(Matrix<Real> scalars, Matrix<Real> vectors, Matrix<Real> result, Extent extent,
-                    int64_t lanes, bool accumulate, Lookahead& lookahead) {
+                    int64_t lanes, bool accumulate, Prefetcher& prefetcher) {
   constexpr int64_t kWidth = microtile_vectors(kIsa) * kLanes<Real>;
   for (int64_t lane = 0; lane < lanes; lane += kWidth) {
     const Matrix<Real> sums{result.data + lane, result.row_stride};
@@ -147,7 +147,7 @@ void multiply_lanes(Matrix<Real> scalars, Matrix<Real> vectors, Matrix<Real> res
                                  .rows = extent.rows,
                                  .steps = extent.columns,
                                  .lanes = smaller(kWidth, lanes - lane),
-                                 .lookahead = lookahead});
+                                 .prefetcher = prefetcher});
   }
 }
 

@@ -32,7 +32,7 @@ class OffsetSums {
       : job_(job),
         plan_(*job.plan),
         data_(region<Real>(job.workspace, plan_.gradient_regions.sums + owner * plan_.sum_bytes)),
-        groups_(plan_.offset_groups_of(plan_.strips_of(part))) {}
+        groups_(plan_.offset_groups_of(plan_.slices_of(part))) {}
 
   Range groups() const { return groups_; }
 
@@ -43,11 +43,11 @@ class OffsetSums {
     return rows(slot(groups_.end, 0) * plan_.shape.rank + slot(group, tap), column);
   }
 
-  // Clears whole granules, so it may reach into the next tile's columns.
+  // Clears whole vectors, so it may reach into the next tile's columns.
   void clear_columns(int64_t column, int64_t count) const {
     for (int64_t row = 0; row < slot(groups_.end, 0) * (plan_.shape.rank + 1); ++row) {
       Real* values = rows(row, column).data;
-      for (int64_t i = 0; i < count; i += kPixelGranule) clear(values + i, kPixelGranule);
+      for (int64_t i = 0; i < count; i += kPixelAlignment) clear(values + i, kPixelAlignment);
     }
   }
 

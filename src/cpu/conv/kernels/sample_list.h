@@ -10,21 +10,17 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 template <class Real>
 class SampleList {
  public:
-  // `pixels` counts from the start of the job's chunk.
-  SampleList(const ConvPlan& plan, const ConvJob& job, std::byte* scratch, Range pixels,
-             Range offset_groups)
-      : plan_(plan),
-        job_(job),
-        scratch_(scratch),
-        locator_(plan, job, scratch, pixels),
-        group_samples_(plan.shape.taps() * pixels.size()),
-        most_groups_(smaller(quotient(plan.listed_samples, group_samples_), offset_groups.size())),
-        end_group_(offset_groups.end) {
+  // If the plan has a list, this turns the locator's origins into the list's.
+  SampleList(const ConvPlan& plan, const ConvJob& job, std::byte* scratch,
+             const Locator<Real>& locator, Range slices)
+      : plan_(plan), job_(job), scratch_(scratch), locator_(locator) {
+    if (plan.listed_samples == 0) return;
+    const Range offset_groups = plan.offset_groups_of(slices);
+    group_samples_ = plan.shape.taps() * pixels().size();
+    most_groups_ = smaller(quotient(plan.listed_samples, group_samples_), offset_groups.size());
+    end_group_ = offset_groups.end;
     locator_.list_origins(most_groups_);
   }
-
-  // The tile's pixels, counted across the whole batch.
-  Range pixels() const { return locator_.pixels(); }
 
   // The result is valid until the next call.
   DEFORMKIT_INLINE TapSamples<Real> samples(int64_t offset_group, Range taps) {
@@ -43,6 +39,8 @@ class SampleList {
   }
 
  private:
+  Range pixels() const { return locator_.pixels(); }
+
   DEFORMKIT_INLINE TapSamples<Real> whole() const {
     return table_samples<Real>(plan_, scratch_, 1, groups_.size() * group_samples_);
   }
@@ -53,7 +51,7 @@ class SampleList {
     const int64_t taps = groups_.size() * plan_.shape.taps();
     const TapSamples<Real> list = whole();
     const auto read = [&](const PixelTensor& tensor, Channels channels, Real* row) {
-      clear(row + round_up(list.pixels, kPixelGranule) - kPixelGranule, kPixelGranule);
+      clear(row + round_up(list.pixels, kPixelAlignment) - kPixelAlignment, kPixelAlignment);
       transfer<Transfer::kRead>(tensor, pixels(), channels, Matrix<Real>{row, 1, pixels().size()});
     };
     for (int axis = 0; axis < rank; ++axis) {
@@ -62,7 +60,7 @@ class SampleList {
     if (plan_.shape.has_mask) {
       read(job_.mask, {first_tap, taps}, list.mask);
     } else {
-      for (int64_t at = 0; at < round_up(list.pixels, kPixelGranule); ++at) list.mask[at] = 1;
+      for (int64_t at = 0; at < round_up(list.pixels, kPixelAlignment); ++at) list.mask[at] = 1;
     }
     with_rank(rank, [&](auto fixed_rank) {
       locator_.template locate_tap<false>({{list.fraction, list.stride}, {list.mask, 0}},
@@ -73,10 +71,10 @@ class SampleList {
   const ConvPlan& plan_;
   const ConvJob& job_;
   std::byte* scratch_;
-  Locator<Real> locator_;
-  int64_t group_samples_;
-  int64_t most_groups_;
-  int64_t end_group_;
+  const Locator<Real>& locator_;
+  int64_t group_samples_ = 0;
+  int64_t most_groups_ = 0;
+  int64_t end_group_ = 0;
   Range groups_;  // Those that are located.
 };
 

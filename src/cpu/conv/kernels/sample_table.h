@@ -8,12 +8,8 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 template <class Real, bool ForGradients>
 class SampleTable {
  public:
-  // `pixels` counts from the start of the job's chunk.
-  SampleTable(const ConvPlan& plan, const ConvJob& job, std::byte* scratch, Range pixels)
-      : plan_(plan), scratch_(scratch), locator_(plan, job, scratch, pixels) {}
-
-  // The tile's pixels, counted across the whole batch.
-  Range pixels() const { return locator_.pixels(); }
+  SampleTable(const ConvPlan& plan, std::byte* scratch, const Locator<Real>& locator)
+      : plan_(plan), scratch_(scratch), locator_(locator) {}
 
   // The result is valid until the next call. `taps` must not cross a multiple of the plan's
   // `table_taps`.
@@ -29,7 +25,7 @@ class SampleTable {
 
  private:
   DEFORMKIT_INLINE TapSamples<Real> whole() const {
-    return table_samples<Real>(plan_, scratch_, taps_.size(), pixels().size());
+    return table_samples<Real>(plan_, scratch_, taps_.size(), locator_.pixels().size());
   }
 
   DEFORMKIT_NOINLINE void fill() {
@@ -45,7 +41,7 @@ class SampleTable {
 
   const ConvPlan& plan_;
   std::byte* scratch_;
-  Locator<Real> locator_;
+  const Locator<Real>& locator_;
   int64_t offset_group_ = -1;
   Range taps_;
 };

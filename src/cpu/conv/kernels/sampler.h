@@ -1,7 +1,7 @@
 // Applies located samples to whole vectors of channels in a staged plane, and the reverse.
 #pragma once
 
-#include "cpu/conv/kernels/sample_table.h"
+#include "cpu/conv/kernels/locator.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -85,36 +85,6 @@ struct Sampler {
     };
     for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
       for_each_tap(samples, pixel, panel.row_stride, blend_one);
-    }
-  }
-
-  // tile += the masked samples times `scales`, which is laid out like a row of a panel, summed over
-  // the taps. A depthwise layer uses each sample once, so a panel would only be a detour.
-  static DEFORMKIT_NOINLINE void blend_and_sum(const StagedLayout& staged, Real* plane,
-                                               const TapSamples<Real> samples, const Real* scales,
-                                               const Matrix<Real> tile) {
-    constexpr int kVectors = smaller(Width / kStep, 8);  // Sums that stay in registers.
-#pragma GCC unroll 1
-    for (int first = 0; first < Width; first += kVectors * kStep) {
-      const Corners corners(staged, plane + first);
-      for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
-        Real* row = tile.data + pixel * tile.row_stride + first;
-        V sums[kVectors];
-        DEFORMKIT_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[v] = load<kStep>(row + v * kStep);
-        for_each_tap(samples, pixel, 0,
-                     [&](int64_t position, const Real* table, int64_t in_panel, int64_t /*tap*/) {
-                       V weights[kCorners];
-                       load_weights(table, samples.stride, weights);
-                       DEFORMKIT_UNROLL
-                       for (int v = 0; v < kVectors; ++v) {
-                         sums[v] += load<kStep>(scales + in_panel + first + v * kStep) *
-                                    interpolate(corners, weights, position * Width + v * kStep);
-                       }
-                     });
-        DEFORMKIT_UNROLL
-        for (int v = 0; v < kVectors; ++v) store(row + v * kStep, sums[v]);
-      }
     }
   }
 
@@ -202,22 +172,27 @@ struct Sampler {
   }
 };
 
-// Calls `use` with the Sampler for this rank and width.
-template <class Real, class Use>
+// Calls `use` with the `Loops` for this rank and width.
+template <class Real, template <class, int, int> class Loops = Sampler, class Use>
 DEFORMKIT_INLINE void with_sampler(int rank, int64_t width, Use&& use) {
   with_rank(rank, [&](auto fixed_rank) {
     with_width<kWidestBlock>(width, [&](auto fixed_width) {
-      use(Sampler<Real, decltype(fixed_rank)::value, decltype(fixed_width)::value>());
+      use(Loops<Real, decltype(fixed_rank)::value, decltype(fixed_width)::value>());
     });
   });
 }
+
+// Sampler::blend for a plane of this width, which is compiled once for all its callers.
+template <class Real>
+void blend(const StagedLayout& staged, Real* plane, int64_t width, const TapSamples<Real>& samples,
+           Matrix<Real> panel);
 
 // Stores, or adds, one block's share of the gradients of one tap's offsets (a row per axis) and
 // mask.
 template <class Real, int Rank, bool Accumulate>
 DEFORMKIT_NOINLINE void store_sample_gradients(const TapSamples<Real> tap, const Real* dots,
                                                const Matrix<Real> grad_offset, Real* grad_mask) {
-  const int64_t padded = (tap.pixels + kPixelGranule - 1) & -kPixelGranule;
+  const int64_t padded = (tap.pixels + kPixelAlignment - 1) & -kPixelAlignment;
   DEFORMKIT_VECTORISE
   for (int64_t pixel = 0; pixel < padded; ++pixel) {
     Real fraction[Rank];

@@ -19,9 +19,9 @@ inline Range owned_positions(const ConvPlan& plan, Range pixels) {
 
 template <class Visit>
 void for_each_plane(const ConvPlan& plan, Visit visit) {
-  for (int64_t index = 0; index < plan.channels.strips(); ++index) {
-    const Strip strip = plan.channels.strip(index);
-    strip.for_each_block([&](const ChannelBlock& block) { visit(block, strip.channel_step); });
+  for (int64_t index = 0; index < plan.channels.slices(); ++index) {
+    const Slice slice = plan.channels.slice(index);
+    slice.for_each_block([&](const ChannelBlock& block) { visit(block, slice.channel_step); });
   }
 }
 
@@ -35,7 +35,7 @@ void clear_planes(const ConvPlan& plan, Real* planes, Range pixels) {
 }
 
 // Pixels of one line, which are evenly spaced in the tensor and adjacent in a plane.
-struct LinePiece {
+struct LineSegment {
   PixelTensor::Run run;  // At the first channel.
   int64_t position;
 };
@@ -45,19 +45,20 @@ template <Transfer Way, class Real>
 void transfer_planes(const ConvPlan& plan, const ConvJob& job, const PixelTensor& tensor,
                      Real* planes, Range pixels) {
   // To find a short line takes longer than to copy it, so all planes share that work.
-  constexpr int kMostPieces = 64;
+  constexpr int kMostSegments = 64;
   // Up to this many values, one call clears all of them sooner than many calls clear the borders.
   constexpr int64_t kClearedAtOnce = 2048;
   const ConvShape& shape = plan.shape;
   const int64_t line = shape.axes[shape.rank - 1].input;
   const int64_t chunk_start = job.images.begin * shape.input_pixels();
   for (Range done{pixels.begin, pixels.begin}; done.end < pixels.end; done.begin = done.end) {
-    LinePiece pieces[kMostPieces];
+    LineSegment segments[kMostSegments];
     int count = 0;
-    for (; count < kMostPieces && done.end < pixels.end; done.end += pieces[count++].run.pixels) {
+    for (; count < kMostSegments && done.end < pixels.end;
+         done.end += segments[count++].run.pixels) {
       const int64_t end = smaller(round_up(done.end + 1, line), pixels.end);
-      pieces[count] = {tensor.run_at({chunk_start + done.end, chunk_start + end}, 0, 1),
-                       plan.staged.position(shape, done.end)};
+      segments[count] = {tensor.run_at({chunk_start + done.end, chunk_start + end}, 0, 1),
+                         plan.staged.position(shape, done.end)};
     }
     const Range owned = owned_positions(plan, done);
     for_each_plane(plan, [&](const ChannelBlock& block, int64_t channel_step) {
@@ -72,7 +73,7 @@ void transfer_planes(const ConvPlan& plan, const ConvJob& job, const PixelTensor
         clear_up_to(owned.end);
       }
       for (int index = 0; index < count; ++index) {
-        const auto& [run, position] = pieces[index];
+        const auto& [run, position] = segments[index];
         clear_up_to(position);
         StridedMatrix matrix = run.matrix.moved_by(block.first_channel * run.matrix.column_stride);
         matrix.column_stride *= channel_step;

@@ -1,44 +1,46 @@
-// The products of Route::kUnpacked. Their vectors run along the depth, as the weights do in the
+// The unpacked route's products. Their vectors run along the depth, as the weights do in the
 // caller's tensor, or else along the pixels, with one weight in all lanes. A panel holds a whole
-// strip.
+// slice.
 //
 // The tensor keeps a channel's taps together, and the sampler a tap's channels. Whichever is
 // smaller, the panel or the weights, is copied into the other's order.
 #pragma once
 
 #include "cpu/conv/kernels/dots.h"
-#include "cpu/conv/kernels/products.h"
-#include "cpu/conv/kernels/strip_weights.h"
+#include "cpu/conv/kernels/multiply.h"
+#include "cpu/conv/kernels/panels.h"
+#include "cpu/conv/kernels/slice_weights.h"
+#include "cpu/conv/unpacked/sizes.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 template <class Real>
-class UnpackedProducts : StripOperands<Real> {
-  using StripOperands<Real>::plan;
-  using StripOperands<Real>::strip;
-  using StripOperands<Real>::pixels;
-  using StripOperands<Real>::panel;
-  using StripOperands<Real>::tile;
-  using StripOperands<Real>::lookahead;
+class UnpackedProducts : SliceOperands<Real> {
+  using SliceOperands<Real>::plan;
+  using SliceOperands<Real>::slice;
+  using SliceOperands<Real>::pixels;
+  using SliceOperands<Real>::panel;
+  using SliceOperands<Real>::tile;
+  using SliceOperands<Real>::prefetcher;
 
  public:
   // `tensor` is the weight, or its gradient.
-  UnpackedProducts(const StripOperands<Real>& operands, const WeightTensor& tensor,
+  UnpackedProducts(const SliceOperands<Real>& operands, const WeightTensor& tensor,
                    std::byte* scratch)
-      : StripOperands<Real>(operands),
+      : SliceOperands<Real>(operands),
         weights_(plan, tensor),
         in_tensor_order_(weights_.has_dense_rows() &&
-                         (strip.taps == 1 || pixels < 4 * plan.shape.group_outputs())),
-        depth_(in_tensor_order_ ? strip.runs * strip.lanes * strip.taps : strip.depth()),
+                         (slice.taps == 1 || pixels < 4 * plan.shape.group_outputs())),
+        depth_(in_tensor_order_ ? slice.runs * slice.lanes * slice.taps : slice.depth()),
         padded_depth_(round_up(depth_, kLanes<Real>)),
-        in_place_(in_tensor_order_ && (plan.tile_by_output || depth_ == padded_depth_) &&
+        in_place_(in_tensor_order_ && (plan.transposed_tile || depth_ == padded_depth_) &&
                   element_size(tensor.dtype) == sizeof(Real)),
         reordered_{region<Real>(scratch, plan.worker_regions.reordered), panel.row_stride},
         rows_{reordered_.at(plan.tile_pixels, 0), panel.row_stride} {}
 
   // tile += panel * weights, transposed
   DEFORMKIT_NOINLINE void forward(Range outputs) const {
-    if (plan.tile_by_output) return forward_by_output(outputs);
+    if (plan.transposed_tile) return forward_transposed(outputs);
     const Matrix<Real> samples = ordered_panel();
     for_each_few(outputs, [&](Range few) {
       const Matrix<Real> sums{tile.at(0, few.begin - outputs.begin), tile.row_stride};
@@ -57,10 +59,10 @@ class UnpackedProducts : StripOperands<Real> {
     const Matrix<Real> sums = reorders() ? reordered_ : gradients;
     for_each_few({0, plan.shape.group_outputs()}, [&](Range few) {
       multiply_lanes<Real>({tile.at(0, few.begin), tile.row_stride}, read(few), sums,
-                           {pixels, few.size()}, padded_depth_, few.begin > 0, lookahead);
+                           {pixels, few.size()}, padded_depth_, few.begin > 0, prefetcher);
     });
     if (!reorders()) return;
-    if (depth_ < strip.depth()) clear(grad_panel, pixels * panel.row_stride);
+    if (depth_ < slice.depth()) clear(grad_panel, pixels * panel.row_stride);
     reorder<Transfer::kWrite>(gradients);
   }
 
@@ -70,19 +72,19 @@ class UnpackedProducts : StripOperands<Real> {
     for_each_few({0, plan.shape.group_outputs()}, [&](Range few) {
       multiply_lanes<Real>({tile.at(0, few.begin), 1, tile.row_stride}, samples,
                            in_place_ ? tensor_rows(few) : rows_, {few.size(), pixels},
-                           padded_depth_, false, lookahead);
+                           padded_depth_, false, prefetcher);
       if (!in_place_) transfer_rows<Transfer::kWrite>(few);
     });
   }
 
  private:
   // tile += weights * panel, transposed
-  void forward_by_output(Range outputs) const {
+  void forward_transposed(Range outputs) const {
     const Matrix<Real> samples = transposed_panel();
     for_each_few(outputs, [&](Range few) {
       multiply_lanes<Real>(read(few), samples,
                            {tile.at(few.begin - outputs.begin, 0), tile.row_stride},
-                           {few.size(), depth_}, round_up(pixels, kLanes<Real>), true, lookahead);
+                           {few.size(), depth_}, round_up(pixels, kLanes<Real>), true, prefetcher);
     });
   }
 
@@ -94,11 +96,11 @@ class UnpackedProducts : StripOperands<Real> {
       copy_buffer(panel, rows.transposed(), {pixels, depth_});
       return rows;
     }
-    strip.for_each_block([&](const ChannelBlock& block) {
-      const int64_t first = (block.first_channel - strip.first_channel) * strip.taps;
-      for (int64_t tap = 0; tap < strip.taps; ++tap) {
+    slice.for_each_block([&](const ChannelBlock& block) {
+      const int64_t first = (block.first_channel - slice.first_channel) * slice.taps;
+      for (int64_t tap = 0; tap < slice.taps; ++tap) {
         copy_buffer<Real>({panel.at(0, block.depth + tap * block.width), panel.row_stride},
-                          {rows.at(first + tap, 0), 1, strip.taps * rows.row_stride},
+                          {rows.at(first + tap, 0), 1, slice.taps * rows.row_stride},
                           {pixels, block.channels});
       }
     });
@@ -108,14 +110,14 @@ class UnpackedProducts : StripOperands<Real> {
   // The two orders are the same for runs of one channel. With one tap, they differ only if a run is
   // several blocks, or padded.
   bool reorders() const {
-    const bool is_one_block = (strip.lanes & (strip.lanes - 1)) == 0;
-    return in_tensor_order_ && strip.lanes > 1 &&
-           (strip.taps > 1 || (strip.runs > 1 && !is_one_block));
+    const bool is_one_block = (slice.lanes & (slice.lanes - 1)) == 0;
+    return in_tensor_order_ && slice.lanes > 1 &&
+           (slice.taps > 1 || (slice.runs > 1 && !is_one_block));
   }
 
   template <class Visit>
   DEFORMKIT_INLINE void for_each_few(Range outputs, Visit visit) const {
-    if (!in_place_ && padded_depth_ > strip.runs * strip.lanes * strip.taps) {
+    if (!in_place_ && padded_depth_ > slice.runs * slice.lanes * slice.taps) {
       clear(rows_.data, smaller(kUnpackedRows, outputs.size()) * rows_.row_stride);
     }
     for (int64_t first = outputs.begin; first < outputs.end; first += kUnpackedRows) {
@@ -136,20 +138,20 @@ class UnpackedProducts : StripOperands<Real> {
   // Reading goes from the sampler's order to the tensor's.
   template <Transfer Way>
   void reorder(Matrix<Real> sampled) const {
-    strip.for_each_block([&](const ChannelBlock& block) {
-      const int64_t first = (block.first_channel - strip.first_channel) * strip.taps;
+    slice.for_each_block([&](const ChannelBlock& block) {
+      const int64_t first = (block.first_channel - slice.first_channel) * slice.taps;
       for (int64_t pixel = 0; pixel < pixels; ++pixel) {
         const Matrix<Real> by_tap{sampled.at(pixel, block.depth), block.width};
-        const Matrix<Real> by_channel{reordered_.at(pixel, first), 1, strip.taps};
+        const Matrix<Real> by_channel{reordered_.at(pixel, first), 1, slice.taps};
         const bool reads = Way == Transfer::kRead;
         copy_buffer(reads ? by_tap : by_channel, reads ? by_channel : by_tap,
-                    {strip.taps, block.channels});
+                    {slice.taps, block.channels});
       }
     });
   }
 
   Matrix<Real> tensor_rows(Range outputs) const {
-    const StridedMatrix matrix = weights_.first_tap(strip.first_channel, outputs.begin);
+    const StridedMatrix matrix = weights_.first_tap(slice.first_channel, outputs.begin);
     return {region<Real>(matrix.data, 0), matrix.row_stride};
   }
 
@@ -162,11 +164,11 @@ class UnpackedProducts : StripOperands<Real> {
   template <Transfer Way>
   void transfer_rows(Range outputs) const {
     if (in_tensor_order_) {
-      StridedMatrix matrix = weights_.first_tap(strip.first_channel, outputs.begin);
+      StridedMatrix matrix = weights_.first_tap(slice.first_channel, outputs.begin);
       matrix.column_stride = 1;
       return transfer<Way>(matrix, rows_, {outputs.size(), depth_});
     }
-    strip.for_each_block([&](const ChannelBlock& block) {
+    slice.for_each_block([&](const ChannelBlock& block) {
       weights_.for_each_tap(block.first_channel, outputs.begin, [&](int64_t tap, StridedMatrix at) {
         transfer<Way>(at,
                       Matrix<Real>{rows_.at(0, block.depth + tap * block.width), rows_.row_stride},
@@ -175,7 +177,7 @@ class UnpackedProducts : StripOperands<Real> {
     });
   }
 
-  StripWeights weights_;
+  SliceWeights weights_;
   bool in_tensor_order_;
   int64_t depth_;
   int64_t padded_depth_;

@@ -1,4 +1,4 @@
-// Finds a strip's weights in the caller's tensor.
+// Finds a slice's weights in the caller's tensor.
 #pragma once
 
 #include "cpu/conv/kernels.h"
@@ -6,9 +6,9 @@
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
-class StripWeights {
+class SliceWeights {
  public:
-  StripWeights(const ConvPlan& plan, const WeightTensor& tensor) : plan_(plan), tensor_(tensor) {}
+  SliceWeights(const ConvPlan& plan, const WeightTensor& tensor) : plan_(plan), tensor_(tensor) {}
 
   // Whether an output's weights are adjacent, with each channel's taps together.
   bool has_dense_rows() const {
@@ -25,13 +25,12 @@ class StripWeights {
   // block's channels from `channel` on.
   StridedMatrix first_tap(int64_t channel, int64_t output) const {
     const ConvShape& shape = plan_.shape;
-    const bool dense = plan_.channels.product_kind() == ProductKind::kDense;
     const int64_t group_stride = shape.group_outputs() * tensor_.strides[0];
     const int64_t offset = quotient(channel, shape.group_inputs()) * group_stride +
                            modulo(channel, shape.group_inputs()) * tensor_.strides[1] +
                            output * tensor_.strides[0];
     return {tensor_.data + offset * element_size(tensor_.dtype), tensor_.dtype, tensor_.strides[0],
-            dense ? tensor_.strides[1] : group_stride};
+            plan_.channels.across_groups() ? group_stride : tensor_.strides[1]};
   }
 
   // Calls `visit(tap, that matrix at the tap)`.

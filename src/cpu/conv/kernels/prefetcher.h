@@ -10,17 +10,17 @@
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
-class Lookahead {
+class Prefetcher {
  public:
   // It fetches for the tile after `pixels`, which counts from the start of the job's chunk.
-  Lookahead(const ConvPlan& plan, const ConvJob& job, Range strips, Range pixels)
-      : plan_(plan), strips_(strips), pixels_(pixels) {
+  Prefetcher(const ConvPlan& plan, const ConvJob& job, Range slices, Range pixels)
+      : plan_(plan), slices_(slices), pixels_(pixels) {
     // Only a dense product runs long enough to hide the fetches.
     if (!plan.packs_by_depth()) return;
     const int64_t image = plan.shape.output_pixels();
     const int64_t begin = job.images.begin * image + pixels.end;
     next_ = {begin, smaller(begin + pixels.size(), job.images.end * image)};
-    const Range groups = plan.offset_groups_of(strips);
+    const Range groups = plan.offset_groups_of(slices);
     masks_ = {groups.begin * plan.shape.taps(), groups.size() * plan.shape.taps()};
   }
 
@@ -29,17 +29,17 @@ class Lookahead {
   void add_offsets(const PixelTensor& tensor) {
     add(tensor, {masks_.first * plan_.shape.rank, masks_.count * plan_.shape.rank});
   }
-  // `outputs` counts within each of the strips' weight groups.
+  // `outputs` counts within each of the slices' weight groups.
   void add_outputs(const PixelTensor& tensor, Range outputs) {
     if (next_.size() <= 0) return;
     const ConvShape& shape = plan_.shape;
-    const int64_t first = plan_.channels.strip(strips_.begin).first_channel / shape.group_inputs();
-    const int64_t last = plan_.channels.strip(strips_.end - 1).first_channel / shape.group_inputs();
+    const int64_t first = plan_.channels.slice(slices_.begin).first_channel / shape.group_inputs();
+    const int64_t last = plan_.channels.slice(slices_.end - 1).first_channel / shape.group_inputs();
     add(tensor, {first * shape.group_outputs() + outputs.begin,
                  (last - first) * shape.group_outputs() + outputs.size()});
   }
 
-  // As tiles sweep the outputs, this sweeps the strips' planes, a few lines ahead of the last tap.
+  // As tiles sweep the outputs, this sweeps the slices' planes, a few lines ahead of the last tap.
   template <class Real>
   void add_planes(const Real* planes) {
     if (next_.size() <= 0) return;
@@ -54,8 +54,8 @@ class Lookahead {
                                               edge.begin * width),
            columns.size() / width, positions * bytes, edge.size() * bytes});
     };
-    for (int64_t index = strips_.begin; index < strips_.end; ++index) {
-      plan_.channels.strip(index).for_each_block([&](const ChannelBlock& block) {
+    for (int64_t index = slices_.begin; index < slices_.end; ++index) {
+      plan_.channels.slice(index).for_each_block([&](const ChannelBlock& block) {
         if (block.width != width || block.column != columns.end) {
           add_columns();
           columns.begin = block.column;
@@ -123,7 +123,7 @@ class Lookahead {
   }
 
   const ConvPlan& plan_;
-  Range strips_;
+  Range slices_;
   Range pixels_;
   Range next_;  // Counted across the whole batch.
   Channels masks_{};

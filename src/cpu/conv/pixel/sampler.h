@@ -11,7 +11,7 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 // One tap's samples for a few pixels: few enough to stay in L1 between being located and used.
 template <class Real, int Rank>
-struct alignas(kCacheLine) Piece {
+struct alignas(kCacheLine) SampleBatch {
   // It lies on the stack, so float64 gets half as many.
   static constexpr int64_t kPixels = 256 / sizeof(Real);
 
@@ -70,12 +70,12 @@ struct PixelSampler {
 
   // panel = the masked samples.
   static DEFORMKIT_NOINLINE void blend(const StagedLayout staged, const Real* plane,
-                                       const Piece<Real, Rank>& piece, int64_t pixels,
+                                       const SampleBatch<Real, Rank>& batch, int64_t pixels,
                                        const Matrix<Real> panel) {
     for (int64_t pixel = 0; pixel < pixels; pixel += kStep) {
       V sums[Width];
-      for_each_value(staged, plane, piece.position + pixel, [&](int corner, int channel, V value) {
-        const V term = value * load<kStep>(piece.weight + corner * piece.kPixels + pixel);
+      for_each_value(staged, plane, batch.position + pixel, [&](int corner, int channel, V value) {
+        const V term = value * load<kStep>(batch.weight + corner * batch.kPixels + pixel);
         sums[channel] = corner == 0 ? term : sums[channel] + term;
       });
       DEFORMKIT_UNROLL
@@ -88,18 +88,18 @@ struct PixelSampler {
   // As `blend`, and dots = each corner's pixel times the samples' gradient, summed over channels.
   // `dots` is laid out like the weights.
   static DEFORMKIT_NOINLINE void blend_and_dot(const StagedLayout staged, const Real* plane,
-                                               const Piece<Real, Rank>& piece, int64_t pixels,
+                                               const SampleBatch<Real, Rank>& batch, int64_t pixels,
                                                const Matrix<Real> panel, const Real* grad_panel,
                                                Real* dots) {
     for (int64_t pixel = 0; pixel < pixels; pixel += kStep) {
       V sums[Width];
       V dot[kCorners];
-      for_each_value(staged, plane, piece.position + pixel, [&](int corner, int channel, V value) {
-        const V term = value * load<kStep>(piece.weight + corner * piece.kPixels + pixel);
+      for_each_value(staged, plane, batch.position + pixel, [&](int corner, int channel, V value) {
+        const V term = value * load<kStep>(batch.weight + corner * batch.kPixels + pixel);
         sums[channel] = corner == 0 ? term : sums[channel] + term;
         const V product = value * load<kStep>(grad_panel + channel * panel.row_stride + pixel);
         dot[corner] = channel == 0 ? product : dot[corner] + product;
-        if (channel == Width - 1) store(dots + corner * piece.kPixels + pixel, dot[corner]);
+        if (channel == Width - 1) store(dots + corner * batch.kPixels + pixel, dot[corner]);
       });
       DEFORMKIT_UNROLL
       for (int channel = 0; channel < Width; ++channel) {

@@ -1,12 +1,13 @@
-// The tasks of Route::kPixelLanes. An offset group is one block here, so a located sample is used
+// The pixel route's two passes. An offset group is one block here, so a located sample is used
 // at once, and its offset's gradient is complete at once: there is no table, and no OffsetSums.
-#include "cpu/conv/kernels/pixel_tasks.h"
-
+#include "cpu/conv/kernels/passes.h"
 #include "cpu/conv/kernels/bands.h"
 #include "cpu/conv/kernels/offset_sums.h"
-#include "cpu/conv/kernels/pixel_products.h"
-#include "cpu/conv/kernels/pixel_sampler.h"
+#include "cpu/conv/kernels/outputs.h"
 #include "cpu/conv/kernels/spills.h"
+#include "cpu/conv/pixel/products.h"
+#include "cpu/conv/pixel/sampler.h"
+#include "cpu/conv/pixel/sizes.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 namespace {
@@ -26,34 +27,34 @@ struct PixelTile {
   Locator<Real> locator;
   Matrix<Real> panel;
   Matrix<Real> tile;
-  Lookahead nothing_ahead;
+  Prefetcher no_prefetch;
 
   PixelTile(const ConvPlan& own_plan, const ConvJob& job, std::byte* scratch, Range pixels)
       : plan(own_plan),
         locator(plan, job, scratch, pixels),
         panel{region<Real>(scratch, plan.worker_regions.panel), plan.panel_stride},
         tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride},
-        nothing_ahead(plan, job, {}, pixels) {}
+        no_prefetch(plan, job, {}, pixels) {}
 
   int64_t pixels() const { return locator.pixels().size(); }
 
-  PixelProducts<Real> products(const Strip& strip) {
-    return {{plan, strip, pixels(), panel, tile, nothing_ahead}};
+  PixelProducts<Real> products(const Slice& slice) {
+    return {{plan, slice, pixels(), panel, tile, no_prefetch}};
   }
 
-  // Calls `use(piece, its samples, its tap counted from `taps.begin`, its first pixel)`.
+  // Calls `use(batch, its samples, its tap counted from `taps.begin`, its first pixel)`.
   template <bool ForGradients, int Rank, class Use>
-  DEFORMKIT_INLINE void for_each_piece(int64_t offset_group, Range taps, Use use) const {
+  DEFORMKIT_INLINE void for_each_batch(int64_t offset_group, Range taps, Use use) const {
     const TapOffsets<Real> offsets = locator.read(offset_group, taps);
     TapShift<Rank> shift(plan.shape, taps.begin);
-    Piece<Real, Rank> piece;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    SampleBatch<Real, Rank> batch;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     for (int64_t tap = 0; tap < taps.size(); ++tap, shift.to_next_tap()) {
-      for (int64_t first = 0; first < pixels(); first += piece.kPixels) {
+      for (int64_t first = 0; first < pixels(); first += batch.kPixels) {
         const TapOffsets<Real> from = offsets.from(Rank, tap, first);
-        prefetch_next_tap<Rank>(from, piece.kPixels);
-        const TapSamples<Real> samples = piece.samples(smaller(piece.kPixels, pixels() - first));
+        prefetch_next_tap<Rank>(from, batch.kPixels);
+        const TapSamples<Real> samples = batch.samples(smaller(batch.kPixels, pixels() - first));
         locator.template locate_tap<ForGradients>(from, shift, first, samples);
-        use(piece, samples, tap, first);
+        use(batch, samples, tap, first);
       }
     }
   }
@@ -94,17 +95,17 @@ class PixelBackwardTile : PixelTile<Real> {
   void run() {
     const BackwardPlan& pass = *job_.plan;
     Real* weights = region<Real>(job_.workspace, plan.regions.weights);
-    const Range strips = pass.strips_of(task_.part);
-    for (int64_t index = strips.begin; index < strips.end; ++index) {
-      const Strip strip = plan.channels.strip(index);
-      const bool starts_group = plan.starts_group(strip.first_channel);
-      if (starts_group || index == strips.begin) {
-        read_grad_output(strip, starts_group && pass.wanted.bias);
+    const Range slices = pass.slices_of(task_.part);
+    for (int64_t index = slices.begin; index < slices.end; ++index) {
+      const Slice slice = plan.channels.slice(index);
+      const bool starts_group = plan.starts_group(slice.first_channel);
+      if (starts_group || index == slices.begin) {
+        read_grad_output(slice, starts_group && pass.wanted.bias);
       }
       if (!pass.reads_input() && !pass.reads_weight()) continue;
-      const PixelProducts<Real> products = this->products(strip);
+      const PixelProducts<Real> products = this->products(slice);
       for_each_panel(
-          plan, strip,
+          plan, slice,
           [&](const PanelRange& range) {
             if (pass.reads_weight()) products.grad_samples(range, weights, grad_panel_);
           },
@@ -122,11 +123,11 @@ class PixelBackwardTile : PixelTile<Real> {
   }
 
  private:
-  void read_grad_output(const Strip& strip, bool sums_bias) const {
+  void read_grad_output(const Slice& slice, bool sums_bias) const {
     const Range outputs{0, plan.shape.group_outputs()};
-    const int64_t padded = round_up(pixels(), kPixelGranule);
+    const int64_t padded = round_up(pixels(), kPixelAlignment);
     double* sums = band_grad_bias(job_, task_.band);
-    for_each_output_set(plan, strip, outputs, [&](Channels channels, int64_t row) {
+    for_each_output_set(plan, slice, outputs, [&](Channels channels, int64_t row) {
       const Matrix<Real> rows{tile.at(row, 0), tile.row_stride};
       transfer<Transfer::kRead>(job_.grad_output, locator.pixels(), channels, rows.transposed());
       for (int64_t channel = 0; channel < channels.count; ++channel) {
@@ -149,28 +150,29 @@ class PixelBackwardTile : PixelTile<Real> {
     const BackwardPlan& pass = *job_.plan;
     const Real* plane =
         plane_of(plan, region<Real>(job_.workspace, plan.regions.planes), block.column);
-    const auto use = [&](const Piece<Real, Rank>& piece, const TapSamples<Real>& samples,
+    const auto use = [&](const SampleBatch<Real, Rank>& batch, const TapSamples<Real>& samples,
                          int64_t tap, int64_t first) {
       const int64_t at = (first_row + tap * Width) * panel.row_stride + first;
       const Matrix<Real> rows{panel.data + at, panel.row_stride};
       const Matrix<Real> grad_rows{grad_panel_ + at, panel.row_stride};
-      // A lanewise product does not write the row of a channel that only pads its block.
+      // A product across groups does not write the row of a channel that only pads its block.
       if (block.channels < Width)
-        clear(grad_rows.at(Width - 1, 0), round_up(samples.pixels, kPixelGranule));
+        clear(grad_rows.at(Width - 1, 0), round_up(samples.pixels, kPixelAlignment));
       if (pass.wants_coordinates()) {
-        alignas(kCacheLine) Real dots[Piece<Real, Rank>::kPixels << Rank];
-        if (samples.pixels % kPixelGranule != 0) clear(dots, Piece<Real, Rank>::kPixels << Rank);
-        PixelSampler<Real, Rank, Width>::blend_and_dot(plan.staged, plane, piece, samples.pixels,
+        alignas(kCacheLine) Real dots[SampleBatch<Real, Rank>::kPixels << Rank];
+        if (samples.pixels % kPixelAlignment != 0)
+          clear(dots, SampleBatch<Real, Rank>::kPixels << Rank);
+        PixelSampler<Real, Rank, Width>::blend_and_dot(plan.staged, plane, batch, samples.pixels,
                                                        rows, grad_rows.data, dots);
         store_sample_gradients<Real, Rank, false>(
             samples, dots, {gradients_.at(tap * Rank, first), gradients_.row_stride},
             gradients_.at(taps.size() * Rank + tap, first));
       } else if (pass.wanted.weight) {
-        PixelSampler<Real, Rank, Width>::blend(plan.staged, plane, piece, samples.pixels, rows);
+        PixelSampler<Real, Rank, Width>::blend(plan.staged, plane, batch, samples.pixels, rows);
       }
       if (pass.wanted.input) scatter<Rank, Width>(block, samples, grad_rows);
     };
-    this->template for_each_piece<true, Rank>(offset_group, taps, use);
+    this->template for_each_batch<true, Rank>(offset_group, taps, use);
     const int64_t start = offset_group * plan.shape.taps() + taps.begin;
     write_offset_gradients(
         job_, locator.pixels(), {start, start + taps.size()}, gradients_,
@@ -181,10 +183,10 @@ class PixelBackwardTile : PixelTile<Real> {
   template <int Rank, int Width>
   DEFORMKIT_INLINE void scatter(const ChannelBlock& block, const TapSamples<Real>& samples,
                                 Matrix<Real> grad_rows) const {
-    alignas(kCacheLine) Real by_pixel[Piece<Real, Rank>::kPixels * Width];
+    alignas(kCacheLine) Real by_pixel[SampleBatch<Real, Rank>::kPixels * Width];
     const Matrix<Real> gradients{Width == 1 ? grad_rows.data : by_pixel, Width};
     if constexpr (Width > 1) {
-      const int64_t padded = round_up(samples.pixels, kPixelGranule);
+      const int64_t padded = round_up(samples.pixels, kPixelAlignment);
       DEFORMKIT_VECTORISE
       for (int64_t pixel = 0; pixel < padded; ++pixel) {
         DEFORMKIT_UNROLL
@@ -211,53 +213,50 @@ class PixelBackwardTile : PixelTile<Real> {
   Range first_corners_;
 };
 
-}  // namespace
-
 template <class Real>
-void forward_pixel_tile(const ForwardJob& job, const ForwardTask& task, int worker) {
+void forward(const ForwardJob& job, const ForwardTask& task, int worker) {
   const ForwardPlan& plan = *job.plan;
   std::byte* scratch = worker_scratch(plan, job, worker);
   Real* planes = region<Real>(job.workspace, plan.regions.planes);
   Real* weights = region<Real>(job.packed_weights, 0);
   Real* bias = region<Real>(scratch, plan.bias_region);
   PixelTile<Real> work(plan, job, scratch, task.pixels);
-  for (int64_t index = task.strips.begin; index < task.strips.end; ++index) {
-    const Strip strip = plan.channels.strip(index);
-    read_bias(job, strip, task.outputs, bias);
+  for (int64_t index = task.slices.begin; index < task.slices.end; ++index) {
+    const Slice slice = plan.channels.slice(index);
+    read_bias(job, slice, task.outputs, bias);
     start_sums(plan, bias, work.pixels(), work.tile);
     for_each_panel(
-        plan, strip, [](const PanelRange& /*range*/) {},
+        plan, slice, [](const PanelRange& /*range*/) {},
         [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
           const Real* plane = plane_of(plan, planes, block.column);
           with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
             constexpr int kRank = decltype(rank)::value;
             constexpr int kWidth = decltype(width)::value;
-            work.template for_each_piece<false, kRank>(
+            work.template for_each_batch<false, kRank>(
                 offset_group, taps,
-                [&](const auto& piece, const TapSamples<Real>& samples, int64_t tap,
+                [&](const auto& batch, const TapSamples<Real>& samples, int64_t tap,
                     int64_t first) {
                   PixelSampler<Real, kRank, kWidth>::blend(
-                      plan.staged, plane, piece, samples.pixels,
+                      plan.staged, plane, batch, samples.pixels,
                       {work.panel.at(row + tap * kWidth, first), work.panel.row_stride});
                 });
           });
         },
         [&](const PanelRange& range) {
-          work.products(strip).forward(range, weights, task.outputs);
+          work.products(slice).forward(range, weights, task.outputs);
         });
-    write_outputs(job, strip, task.outputs, work.locator.pixels(), work.tile);
+    write_outputs(job, slice, task.outputs, work.locator.pixels(), work.tile);
   }
 }
 
 template <class Real>
-void backward_pixel_tile(const BackwardJob& job, const BackwardTask& task, int worker,
-                         Range pixels) {
+void backward(const BackwardJob& job, const BackwardTask& task, int worker, Range pixels) {
   PixelBackwardTile<Real>(job, task, worker_scratch(*job.plan, job, worker), pixels).run();
 }
 
-template void forward_pixel_tile<float>(const ForwardJob&, const ForwardTask&, int);
-template void forward_pixel_tile<double>(const ForwardJob&, const ForwardTask&, int);
-template void backward_pixel_tile<float>(const BackwardJob&, const BackwardTask&, int, Range);
-template void backward_pixel_tile<double>(const BackwardJob&, const BackwardTask&, int, Range);
+}  // namespace
+
+constinit const Passes kPixelPasses[] = {{forward<float>, backward<float>},
+                                         {forward<double>, backward<double>}};
 
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

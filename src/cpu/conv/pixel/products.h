@@ -3,24 +3,26 @@
 #pragma once
 
 #include "cpu/conv/kernels/dots.h"
-#include "cpu/conv/kernels/products.h"
+#include "cpu/conv/kernels/multiply.h"
+#include "cpu/conv/kernels/panels.h"
+#include "cpu/conv/kernels/weights.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
 template <class Real>
-struct PixelProducts : StripOperands<Real> {
-  using StripOperands<Real>::plan;
-  using StripOperands<Real>::strip;
-  using StripOperands<Real>::pixels;
-  using StripOperands<Real>::panel;
-  using StripOperands<Real>::tile;
-  using StripOperands<Real>::lookahead;
+struct PixelProducts : SliceOperands<Real> {
+  using SliceOperands<Real>::plan;
+  using SliceOperands<Real>::slice;
+  using SliceOperands<Real>::pixels;
+  using SliceOperands<Real>::panel;
+  using SliceOperands<Real>::tile;
+  using SliceOperands<Real>::prefetcher;
 
   // tile += weights * panel
   void forward(const PanelRange& range, Real* weights, Range outputs) const {
     for_each_group(range, weights, panel.data, outputs, [&](const Group& group) {
       multiply_lanes(group.weights, group.samples, group.tile, group.extent, padded_pixels(), true,
-                     lookahead);
+                     prefetcher);
     });
   }
 
@@ -28,7 +30,7 @@ struct PixelProducts : StripOperands<Real> {
   void grad_samples(const PanelRange& range, Real* weights, Real* grad_panel) const {
     for_each_group(range, weights, grad_panel, all_outputs(), [&](const Group& group) {
       multiply_lanes(group.weights.transposed(), group.tile, group.samples,
-                     {group.extent.columns, group.extent.rows}, padded_pixels(), false, lookahead);
+                     {group.extent.columns, group.extent.rows}, padded_pixels(), false, prefetcher);
     });
   }
 
@@ -54,13 +56,13 @@ struct PixelProducts : StripOperands<Real> {
   template <class Visit>
   DEFORMKIT_INLINE void for_each_group(const PanelRange& range, Real* weights, Real* samples,
                                        Range outputs, Visit visit) const {
-    // A lanewise strip is one block, in which the groups take turns.
-    const bool dense = plan.channels.product_kind() == ProductKind::kDense;
-    const int64_t step = dense ? 1 : range.width;
+    // A slice across groups is one block, in which the groups take turns.
+    const bool across = plan.channels.across_groups();
+    const int64_t step = across ? range.width : 1;
     const Extent extent{outputs.size(), quotient(range.depth.size(), step)};
     const Matrix<Real> rows =
-        by_output(plan, weights, strip).from(outputs.begin, range.depth.begin);
-    for (int64_t group = 0; group < (dense ? 1 : strip.lanes); ++group) {
+        by_output(plan, weights, slice).from(outputs.begin, range.depth.begin);
+    for (int64_t group = 0; group < (across ? slice.lanes : 1); ++group) {
       visit(Group{{rows.data + group, rows.row_stride, step},
                   extent,
                   {samples + group * panel.row_stride, step * panel.row_stride},

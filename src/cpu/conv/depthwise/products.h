@@ -1,0 +1,47 @@
+// The depthwise route's loops, which multiply each sample with its weight as it is interpolated.
+#pragma once
+
+#include "cpu/conv/kernels/sampler.h"
+
+namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+
+template <class Real, int Rank, int Width>
+struct DepthwiseProducts {
+  using Plane = Sampler<Real, Rank, Width>;
+  using V = typename Plane::V;
+  using Corners = typename Plane::Corners;
+  static constexpr int kCorners = Plane::kCorners;
+  static constexpr int kStep = Plane::kStep;
+
+  // tile += the masked samples times `scales`, summed over the taps. Each tap has `Width` scales.
+  static DEFORMKIT_NOINLINE void forward(const StagedLayout& staged, Real* plane,
+                                         const TapSamples<Real> samples, const Real* scales,
+                                         const Matrix<Real> tile) {
+    constexpr int kVectors = smaller(Width / kStep, 8);  // Sums that stay in registers.
+#pragma GCC unroll 1
+    for (int first = 0; first < Width; first += kVectors * kStep) {
+      const Corners corners(staged, plane + first);
+      for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
+        Real* row = tile.data + pixel * tile.row_stride + first;
+        V sums[kVectors];
+        DEFORMKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[v] = load<kStep>(row + v * kStep);
+        Plane::for_each_tap(
+            samples, pixel, 0,
+            [&](int64_t position, const Real* table, int64_t in_panel, int64_t /*tap*/) {
+              V weights[kCorners];
+              Plane::load_weights(table, samples.stride, weights);
+              DEFORMKIT_UNROLL
+              for (int v = 0; v < kVectors; ++v) {
+                sums[v] += load<kStep>(scales + in_panel + first + v * kStep) *
+                           Plane::interpolate(corners, weights, position * Width + v * kStep);
+              }
+            });
+        DEFORMKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(row + v * kStep, sums[v]);
+      }
+    }
+  }
+};
+
+}  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE
