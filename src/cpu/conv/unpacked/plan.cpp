@@ -58,7 +58,8 @@ bool is_faster(const ConvPlan& plan) {
   if (forward && 4 * shape.group_outputs() <= plan.lanes && shape.group_inputs() >= plan.lanes) {
     return true;
   }
-  if (plan.weight == Weight::kConstant) return false;
+  // Packed once, the weights win from here on. Below, dot products still stream them faster.
+  if (plan.weight == Weight::kConstant && batch_pixels(shape) > kPixelAlignment) return false;
   const int64_t pixels = batch_pixels(shape);
   const bool few_pixels =
       pixels <= 2 * kTileUnit && pixels * (forward ? 12 : 4) <= shape.group_inputs() * shape.taps();
