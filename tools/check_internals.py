@@ -1,4 +1,7 @@
-"""Fails if any file of the package but _runtime/internals.py names PyTorch's internals."""
+"""Fails if any file of the package but _runtime/internals.py names PyTorch's internals.
+
+_torch_version.py may too, for the releases that will never change.
+"""
 
 import ast
 import re
@@ -68,7 +71,7 @@ def internals_in(tree: ast.AST, our_names: set[str]) -> Iterator[tuple[int, str]
 
 
 def main(package: Path) -> int:
-    files = sorted(set(package.rglob("*.py")) - {package / HOME})
+    files = sorted(set(package.rglob("*.py")) - {package / HOME, package / "_torch_version.py"})
     trees = {file: ast.parse(file.read_text()) for file in files}
     our_names = {name for tree in trees.values() for name in defined_names(tree)}
     faults = [

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from deformkit import compat
 from deformkit._tools.offset_report import LayerOffsets, OffsetReport
+from deformkit._torch_version import add_safe_globals
 from deformkit.layers.packed_conv import _checked_guide
 from deformkit.layers.predictor import Predictor
 
@@ -53,4 +52,4 @@ def install(public: Mapping[str, Any]) -> None:
             setattr(module, name, member := members[name])
             if isinstance(member, type):
                 # torch.load knows a class that the user allows only by its present path.
-                torch.serialization.add_safe_globals([(member, f"{path}.{name}")])
+                add_safe_globals([(member, f"{path}.{name}")])

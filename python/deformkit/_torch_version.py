@@ -1,12 +1,275 @@
-"""Importing this refuses a PyTorch that is too old."""
+"""Every difference between the releases of PyTorch that deformkit serves.
 
+Each section goes when its release becomes the oldest. The stand-ins lean on private names, which
+is safe only because these releases will never change. Importing this refuses an older PyTorch.
+"""
+
+import contextlib
+import functools
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from operator import or_
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-# Compared as numbers, so that a pre-release such as 2.10.0a0 in NVIDIA's containers passes.
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):
+# As numbers, so that a pre-release such as 2.1.0a0 in NVIDIA's containers passes.
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+if VERSION < (2, 1):
     raise ImportError(
-        f"deformkit needs PyTorch 2.10 or later, whose stable ABI its kernels use, but this is "
-        f"PyTorch {torch.__version__}. Upgrade it: {sys.executable} -m pip install 'torch>=2.10'"
+        f"deformkit needs PyTorch 2.1 or later, but this is PyTorch {torch.__version__}. "
+        f"Upgrade it: {sys.executable} -m pip install 'torch>=2.1'"
     )
+
+from torch._subclasses import FakeTensor  # noqa: E402
+from torch.utils import flop_counter  # noqa: E402
+
+Kernel = Callable[..., Any]
+
+DYNAMO_ONNX = "ONNX export with dynamo=True"
+# What an older PyTorch cannot have. docs/install.md lists these.
+FEATURES = {
+    "linking a LibTorch program": (2, 10),
+    DYNAMO_ONNX: (2, 8),
+    "ONNX opset 20, for 3D convolutions": (2, 4),
+    # These are PyTorch's own, and the tests skip them.
+    "opening a program that a later PyTorch exported": (2, 10),
+    "torch.export with dynamic sizes": (2, 7),
+    "torch.compile's cache of whole graphs": (2, 7),
+    "fully_shard": (2, 6),
+    "whole layers under weights_only=True": (2, 6),
+    "torch.library.opcheck": (2, 4),
+    "torch.compile over torch.func": (2, 4),
+    "float16 in the CPU's autocast and dense layers": (2, 4),
+}
+
+
+def shortfall(feature: str) -> str | None:
+    """Why this PyTorch cannot have the feature, if it cannot."""
+    major, minor = FEATURES[feature]
+    if (major, minor) <= VERSION:
+        return None
+    return f"{feature} needs PyTorch {major}.{minor} or later, and this is {torch.__version__}"
+
+
+def require(feature: str) -> None:
+    if cause := shortfall(feature):
+        raise RuntimeError(f"deformkit: {cause}.")
+
+
+HAS_STABLE_ABI = VERSION >= (2, 10)
+
+# 2.9 ---------------------------------------------------------------------------------------------
+
+
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Reading `allow_tf32` raises once a program has used the newer setting.
+    return bool(matmul.fp32_precision == "tf32" if VERSION >= (2, 9) else matmul.allow_tf32)
+
+
+def present_kernel(name: str, key: str) -> Kernel:
+    """What the dispatcher runs at this key, before `override`. It takes the call's keys first."""
+    if VERSION >= (2, 9):
+        return torch.library.get_kernel(name, key).call_boxed
+    # A kernel for all of autograd is still reached through another device's key.
+    return functools.partial(_call_at, name, "AutogradOther" if "Autograd" in key else key)
+
+
+def override(library: torch.library.Library, kernels: dict[tuple[str, str], Kernel]) -> None:
+    """Registers kernels, by operator and key, that can call the `present_kernel` of their place."""
+    for (name, key), kernel in kernels.items():
+        short_name = name.partition("::")[2]
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        if VERSION >= (2, 9):
+            library.impl(short_name, kernel, key, with_keyset=True, allow_override=True)
+        # A kernel that is replaced is out of reach here. A device's is overtaken one key earlier,
+        # and the others stay, as they only call the operator again.
+        elif key == "CPU":
+            library.impl(short_name, functools.partial(_select, name, kernels), "BackendSelect")
+        elif key not in ("CUDA", "FuncTorchBatched") and not has_kernel(key):
+            library.impl(short_name, functools.partial(kernel, None), key)
+
+
+def _call_at(name: str, key: str, _keys: Any, *arguments: Any) -> Any:
+    namespace, short_name = name.split("::")
+    op = getattr(getattr(torch.ops, namespace), short_name).default
+    return op._op_dk(torch._C._dispatch_key_parse(key), *arguments)
+
+
+def _select(name: str, kernels: dict[tuple[str, str], Kernel], *arguments: Any) -> Any:
+    keys = (torch._C._dispatch_keys(a) for a in arguments if isinstance(a, torch.Tensor))
+    later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    key = torch._C._dispatch_key_name((functools.reduce(or_, keys) & later).highestPriorityTypeId())
+    return kernels.get((name, key), functools.partial(_call_at, name, key))(None, *arguments)
+
+
+# 2.7 ---------------------------------------------------------------------------------------------
+
+
+# Before this, torch.compile kept on disk only graphs that name the operators which really run.
+HAS_CACHE_TAG = VERSION >= (2, 7)
+
+
+def allows_fp16_accumulation() -> bool:
+    return VERSION >= (2, 7) and torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def is_exporting() -> bool:
+    """It is for functions that torch.compile's tracer runs and does not trace."""
+    if VERSION >= (2, 7):
+        return torch.compiler.is_exporting()
+    frames = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    is_strict_export = getattr(getattr(frames, "current_tx", None), "export", False)
+    return is_strict_export or getattr(torch.compiler, "_is_compiling_flag", False)
+
+
+# 2.6 ---------------------------------------------------------------------------------------------
+
+
+def add_safe_globals(classes: list[Any]) -> None:
+    """An entry is a class, or a class and another path to it. Before 2.4 none can be allowed."""
+    if VERSION >= (2, 4):
+        known = [entry for entry in classes if VERSION >= (2, 6) or isinstance(entry, type)]
+        torch.serialization.add_safe_globals(known)
+
+
+@contextlib.contextmanager
+def compiler_bypassed() -> Iterator[None]:
+    """Compiled models run their Python in here."""
+    if VERSION >= (2, 6):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+        return
+    from unittest import mock
+
+    from torch._dynamo import eval_frame
+
+    # A compiled model turns the compiler on through this function.
+    name = "_maybe_set_eval_frame" if VERSION >= (2, 5) else "set_eval_frame"
+    turn_on, thread = getattr(eval_frame, name), threading.get_ident()
+    with mock.patch.object(
+        eval_frame, name, lambda how: turn_on(None if threading.get_ident() == thread else how)
+    ):
+        yield
+
+
+# 2.5 ---------------------------------------------------------------------------------------------
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps") if VERSION >= (2, 5) else ("cpu", "cuda", "xpu")
+
+
+def register_vmap(op: Any, rule: Kernel, lib: torch.library.Library) -> None:
+    if VERSION >= (2, 5):
+        torch.library.register_vmap(op, rule, lib=lib)
+    else:
+        lib.impl(op, functools.partial(_run_vmap_rule, op, rule), "FuncTorchBatched")
+
+
+def _run_vmap_rule(op: Any, rule: Kernel, *given: Any) -> Any:
+    from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+
+    functorch, vmap = torch._C._functorch, retrieve_current_functorch_interpreter()
+    level, info = vmap.level(), SimpleNamespace(batch_size=vmap.batch_size())
+    pairs = [
+        functorch._unwrap_batched(a, level) if torch.is_tensor(a) else (a, None) for a in given
+    ]
+    arguments, in_dims = zip(*pairs, strict=True)
+    batched = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
+    with torch._C._ExcludeDispatchKeyGuard(batched):
+        if all(dim is None for dim in in_dims):
+            return op(*given)
+        results, _ = rule(info, in_dims, *arguments)
+    # Our rules put the mapped axis first.
+    if torch.is_tensor(results):
+        return functorch._add_batch_dim(results, 0, level)
+    return tuple(functorch._add_batch_dim(result, 0, level) for result in results)
+
+
+# 2.4 ---------------------------------------------------------------------------------------------
+
+
+def register_fake(op: Any, rule: Kernel, lib: torch.library.Library) -> None:
+    if VERSION >= (2, 4):
+        torch.library.register_fake(op, rule, lib=lib)
+    else:
+        lib.impl(op, rule, "Meta")
+
+
+def active_autocast_dtype(device_type: str) -> torch.dtype | None:
+    """None while autocast is off for this type of device."""
+    if VERSION >= (2, 4):
+        is_on = device_type in AUTOCAST_DEVICES and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if is_on else None
+    if device_type == "cpu" and torch.is_autocast_cpu_enabled():
+        return torch.get_autocast_cpu_dtype()
+    if device_type == "cuda" and torch.is_autocast_enabled():
+        return torch.get_autocast_gpu_dtype()
+    return None
+
+
+# 2.3 ---------------------------------------------------------------------------------------------
+
+# The tracer knows these functions by identity, so they must be aliases and not wrappers.
+is_compiling = torch.compiler.is_compiling if VERSION >= (2, 3) else torch._utils.is_compiling
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling if VERSION >= (2, 3) else is_compiling
+
+
+def _any_requires_grad(*tensors: Any) -> bool:
+    for tensor in tensors:  # noqa: SIM110 (a generator is felt on a small layer)
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
+
+
+# Looks through a call's arguments in C++, as a loop in Python is felt on a small layer.
+any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+
+
+@contextlib.contextmanager
+def scoped_library(namespace: str, kind: str) -> Iterator[torch.library.Library]:
+    """A library whose kernels end with the block. A plain one ends only when it is collected."""
+    library = torch.library.Library(namespace, kind)
+    try:
+        yield library
+    finally:
+        if VERSION >= (2, 3):
+            library._destroy()
+        else:
+            torch.library._impls.difference_update(library._op_impls)
+            library._op_impls.clear()
+            del library.m
+
+
+def statically_known_true(condition: Any) -> bool:
+    """Only this experimental function can test symbolic sizes without adding a guard."""
+    # Imported late, because it loads SymPy.
+    from torch.fx.experimental import symbolic_shapes
+
+    if VERSION >= (2, 3):
+        return symbolic_shapes.statically_known_true(condition)
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    return bool(condition.node.shape_env._maybe_evaluate_static(condition.node.expr))
+
+
+# 2.2 ---------------------------------------------------------------------------------------------
+
+# The types of the tensors that torch.export traces with.
+STAND_IN_TENSORS: tuple[type, ...] = (FakeTensor,)
+if VERSION >= (2, 2):
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    STAND_IN_TENSORS += (FunctionalTensor,)
+
+# What torch.compile is told of our operators.
+TAGS = [torch.Tag.pt2_compliant_tag] if VERSION >= (2, 2) else []
+
+
+def register_flop_formula(op: Any, formula: Callable[..., int]) -> None:
+    if VERSION >= (2, 2):
+        flop_counter.register_flop_formula(op.overloadpacket)(formula)
+    else:
+        flop_counter.flop_mapping[op.overloadpacket] = formula

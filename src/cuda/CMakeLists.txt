@@ -54,7 +54,7 @@ if(TARGET CUDA::cublas)
   add_library(deformkit::cuda ALIAS deformkit_cuda_kernels)
   deformkit_cuda_defaults(deformkit_cuda_kernels)
   target_link_libraries(deformkit_cuda_kernels PUBLIC deformkit PRIVATE CUDA::cublas)
-elseif(NOT DEFORMKIT_BUILD_TORCH)
+elseif(NOT torch_root)
   message(WARNING "deformkit::cuda is not built: the CUDA toolkit has no cuBLAS.")
 endif()
 

@@ -62,7 +62,7 @@ def test_an_old_pytorch_is_refused_before_anything_else_is_imported():
     output = run_python("""
         import sys, types
 
-        for version in ("2.9.1+cu128", "1.13.1", "2.10.0a0+b4e4ee81d3.nv25.12"):
+        for version in ("2.0.1+cu118", "1.13.1", "2.1.0a0+32f93b1"):
             sys.modules["torch"] = types.SimpleNamespace(__version__=version)
             try:
                 import deformkit
@@ -70,7 +70,7 @@ def test_an_old_pytorch_is_refused_before_anything_else_is_imported():
                 print(error)
     """)
     first, second, prerelease = output.splitlines()
-    assert "needs PyTorch 2.10 or later" in first
-    assert "this is PyTorch 2.9.1+cu128. Upgrade it" in first
+    assert "needs PyTorch 2.1 or later" in first
+    assert "this is PyTorch 2.0.1+cu118. Upgrade it" in first
     assert "this is PyTorch 1.13.1" in second
-    assert "2.10 or later" not in prerelease
+    assert "2.1 or later" not in prerelease

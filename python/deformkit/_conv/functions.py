@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ def _operator(rank: int) -> Operator:
     )
 
 
-# Each is `Entry.call` of _runtime/entry.py, and takes the arguments of its operator in
+# Each is an `Entry` of _runtime/entry.py, and takes the arguments of its operator in
 # _runtime/schemas.txt: `mask` follows `bias` there, and `padding` has all begins, then all ends.
 call_conv1d, call_conv2d, call_conv3d = (register(_operator(rank)) for rank in (1, 2, 3))
 
@@ -61,11 +61,11 @@ def deform_conv1d(
     input: Tensor,
     offset: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
-    mask: Tensor | None = None,
+    mask: Optional[Tensor] = None,
     edge_gradient: bool = True,
 ) -> Tensor:
     """Deformable convolution of (batch, channels, length) sequences.
@@ -97,11 +97,11 @@ def deform_conv2d(
     input: Tensor,
     offset: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
-    mask: Tensor | None = None,
+    mask: Optional[Tensor] = None,
     edge_gradient: bool = True,
 ) -> Tensor:
     """Deformable convolution, v1 without a mask and v2 with one.
@@ -146,11 +146,11 @@ def deform_conv3d(
     input: Tensor,
     offset: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
-    mask: Tensor | None = None,
+    mask: Optional[Tensor] = None,
     edge_gradient: bool = True,
 ) -> Tensor:
     """Deformable convolution of (batch, channels, depth, height, width) volumes.

@@ -19,6 +19,7 @@ from deformkit._runtime.internals import (
     traced_sizes,
 )
 from deformkit._runtime.onnx import require_opset
+from deformkit._torch_version import DYNAMO_ONNX, require
 
 
 def _attributes(
@@ -49,6 +50,7 @@ def _node_2d(op: str, *arguments: Any) -> Tensor:
     if is_tracing():
         output: Tensor = torch.ops.deformkit.deform_conv2d(*tensors, *arguments[5:])
     else:
+        require(DYNAMO_ONNX)
         if bias is None and mask is not None:
             bias = weight.new_zeros(weight.shape[0])
         size = Geometry(input.shape[2:], weight.shape[2:], *options).output

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from operator import index
-from typing import Any, List, Tuple, Union
+from typing import Any, List, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -176,13 +176,14 @@ def _from_list(shapes: Any) -> tuple[Tensor | None, list[int]]:
         )
     if sizes and is_tracing() and not is_exporting_onnx() and form_being_written() is None:
         # The tracer cannot record a list of symbolic integers.
-        return torch.stack([torch.as_tensor(size) for size in sizes]).view(-1, 2), []
+        traced = [size if isinstance(size, Tensor) else torch.full((), size) for size in sizes]
+        return torch.stack(traced).view(-1, 2), []
     return None, sizes
 
 
-def level_arguments(spatial_shapes: SpatialShapes) -> tuple[Tensor | None, list[int]]:
+def level_arguments(spatial_shapes: SpatialShapes) -> tuple[Optional[Tensor], list[int]]:
     """The levels as the operator takes them: a tensor, or else a flat list of their sizes."""
-    shapes: Tensor | None = None
+    shapes: Optional[Tensor] = None
     sizes: list[int] = []
     if isinstance(spatial_shapes, Tensor):
         shapes = spatial_shapes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deformkit._runtime.geometry import Geometry
-from deformkit._runtime.portable import in_chunks, pixel_table, sample, widened
+from deformkit._runtime.portable import in_chunks, kept_or, pixel_table, sample, widened
 
 # Beyond every image, and far from overflow.
 _FARTHEST_TAP = 2**50
@@ -147,7 +147,7 @@ def _level_anchors(shapes: Tensor, value: Tensor, points: int) -> _Anchors:
         return levels.unsqueeze(1).expand(-1, points, *levels.shape[1:]).flatten(0, 1)
 
     size = per_point(torch.where(valid, shapes, 0))
-    scale = torch.where(valid, size.to(_real_dtype(value)), torch.nan)
+    scale = kept_or(torch.nan, size.to(_real_dtype(value)), valid)
     first_pixel = per_point(areas.cumsum(0) - areas)
     return _Anchors(first_pixel, size, size.new_zeros(1, 2), scale, scale.new_full((1, 2), -0.5))
 

@@ -17,7 +17,6 @@ from torch.autograd import forward_ad
 from deformkit._runtime.export import exported
 from deformkit._runtime.internals import (
     AutogradFunction,
-    any_requires_grad,
     autocast_disabled,
     below_autograd,
     call_at_next_level,
@@ -27,6 +26,7 @@ from deformkit._runtime.internals import (
 )
 from deformkit._runtime.onnx import is_retracing_for_onnx
 from deformkit._runtime.operator import Operator
+from deformkit._torch_version import any_requires_grad
 
 
 def _have_tangents(arguments: Sequence[object]) -> bool:

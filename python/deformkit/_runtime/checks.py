@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from deformkit._runtime.internals import is_tracing, statically_known_true, storage_owner
+from deformkit._runtime.internals import is_tracing, storage_owner
+from deformkit._torch_version import is_compiling, is_dynamo_compiling, statically_known_true
 
 SIZE_LIMIT = 2**48
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -49,7 +50,7 @@ def plain_sizes(sizes: Sequence[int]) -> list[int]:
 
 def sizes_are_comparable() -> bool:
     """False under the two tracers that would warn of a layer's checks, or record them."""
-    return not (is_tracing() or torch.compiler.is_dynamo_compiling())
+    return not (is_tracing() or is_dynamo_compiling())
 
 
 def too_large(sizes: Sequence[int]) -> bool:
@@ -125,10 +126,14 @@ def check_floating(op: str, name: str, tensor: Tensor) -> None:
 
 def check_storage(op: str, name: str, tensor: Tensor) -> None:
     """PyTorch's own operators crash on a tensor whose memory was freed, so none may get one."""
-    if torch.compiler.is_compiling() or is_tracing():
-        return
-    owner = storage_owner(tensor)
-    if owner is None or owner.is_nested or owner.numel() == 0:
+    owner = None if is_compiling() or is_tracing() else storage_owner(tensor)
+    if owner is not None and not owner.is_nested:
+        check_reach(op, name, owner)
+
+
+def check_reach(op: str, name: str, owner: Tensor) -> None:
+    """`check_storage` for a tensor that is known to have a storage of its own."""
+    if owner.numel() == 0:
         return
     steps = zip(owner.shape, owner.stride(), strict=True)
     last = owner.storage_offset() + sum((size - 1) * stride for size, stride in steps)

@@ -20,6 +20,7 @@ from deformkit._runtime.internals import dispatch_mode_count, dispatch_modes_dis
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.schemas import find_op as native_op
 from deformkit._runtime.self_check import Passes, find_mismatch
+from deformkit._torch_version import allows_fp16_accumulation, allows_tf32
 
 # PyTorch has CUDA on Windows too, but no compiler there builds our kernels for it.
 CAN_BE_BUILT = sys.platform == "linux"
@@ -54,14 +55,12 @@ def switches() -> Switches:
         raise ValueError(
             f"DEFORMKIT_CUDA_ROUTE must be one of {', '.join(ROUTES)} but is {route!r}."
         )
-    matmul = torch.backends.cuda.matmul
     # cuBLAS itself obeys this variable, whatever PyTorch asks of it.
     override = os.environ.get("NVIDIA_TF32_OVERRIDE")
     return Switches(
         deterministic=torch.are_deterministic_algorithms_enabled(),
-        # Reading `allow_tf32` raises once a program has used the newer setting.
-        allow_tf32=override != "0" if override else matmul.fp32_precision == "tf32",
-        widen_float16=matmul.allow_fp16_accumulation,
+        allow_tf32=override != "0" if override else allows_tf32(),
+        widen_float16=allows_fp16_accumulation(),
         route=route,
     )
 
@@ -141,7 +140,7 @@ class CudaKernels:
             # The stable ABI drops the type, by which programs that shrink their batch know this.
             if "out of memory" in str(error):
                 hint = "If memory is free, the cause is an earlier CUDA error."
-                raise torch.OutOfMemoryError(f"CUDA out of memory. {error} {hint}") from None
+                raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. {error} {hint}") from None
             raise
 
     def _is_trusted(self, first: Tensor | None, flags: Switches) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from deformkit._runtime.autocast import autocast_arguments
@@ -13,17 +12,19 @@ from deformkit._runtime.checks import ArgumentError
 from deformkit._runtime.export import exported, form_being_written, strictly_exported
 from deformkit._runtime.internals import is_autocasting, is_in_torch_func, is_tracer_on
 from deformkit._runtime.operator import Operator
+from deformkit._torch_version import is_dynamo_compiling
 
 # All else that the libraries refuse under an operator's name is a fault of the arguments.
 _MACHINE_FAULTS = re.compile("out of memory|shared memory|CUDA error|could not multiply")
 
 
 class Entry:
+    """What a public function calls outside TorchScript, with the operator's arguments."""
+
     def __init__(self, operator: Operator, autograd_kernel: Callable[..., Tensor]) -> None:
         self._operator, self._autograd_kernel = operator, autograd_kernel
 
-    def call(self, *arguments: Any) -> Any:
-        """What a public function calls outside TorchScript, with the operator's arguments."""
+    def __call__(self, *arguments: Any) -> Any:
         operator = self._operator
         if is_dynamo_compiling():
             if (form := form_being_written()) is None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
-import torch
 from torch import Tensor
 
 from deformkit._runtime.autocast import autocast_arguments
@@ -18,6 +17,7 @@ from deformkit._runtime.internals import (
 )
 from deformkit._runtime.onnx import is_exporting_onnx
 from deformkit._runtime.operator import Operator
+from deformkit._torch_version import is_exporting
 
 Form = Literal["torchvision", "grid_sample"]
 
@@ -71,7 +71,7 @@ def export_as(form: Form) -> contextlib.AbstractContextManager[None]:
 @assume_constant_result
 def form_being_written() -> Form | None:
     """The form that `export_as` has chosen, if a tracer or an exporter is at work."""
-    is_recording = is_tracer_on() or torch.compiler.is_exporting() or is_exporting_onnx()
+    is_recording = is_tracer_on() or is_exporting() or is_exporting_onnx()
     return _chosen.get() if is_recording else None
 
 

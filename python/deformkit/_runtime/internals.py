@@ -4,9 +4,10 @@ A new PyTorch that renames one breaks this file and no other. tools/check_intern
 """
 
 import contextlib
+import ctypes
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,10 +15,10 @@ import torch.onnx
 from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
+
+from deformkit._torch_version import HAS_CACHE_TAG
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -27,10 +28,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
 # Sends a call on from our autograd kernel to the device's. `no_grad` would call that kernel again.
 below_autograd = torch._C._AutoDispatchBelowAutograd
-# Looks through a call's arguments in C++, as a loop in Python is felt on a small layer.
-any_requires_grad = torch._C._any_requires_grad
-# A `torch.library.Library` that is a context manager. A public one ends only when it is collected.
-scoped_library = torch.library._scoped_library
 # The documented way to see every operator that runs, though its module is private.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Not 0 while such a mode watches, as the tracers of torch.compile and torch.export do.
@@ -44,23 +41,30 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 def direct_call(op: OpOverload) -> Callable[..., Any]:
     """Calls the dispatcher without a search for `__torch_function__`, which a small layer feels."""
-    return functools.partial(torch._C._dispatch_call_boxed, op._handle)
+    handle = torch._C._dispatch_find_schema_or_throw(op.name(), "")
+    return functools.partial(torch._C._dispatch_call_boxed, handle)
 
 
-def add_tag(op: OpOverload, tag: torch.Tag) -> None:
+def add_tags(op: OpOverload, tags: Sequence[torch.Tag]) -> None:
     """Tags an operator for torch.compile. The stable ABI can do that only from PyTorch 2.12 on."""
-    op._tags = [*op._tags, tag]
+    op._tags = [*op._tags, *tags]
 
 
 @contextlib.contextmanager
 def autograd_restored() -> Iterator[None]:
     """Lets a device's kernel use autograd, whose dispatch keys are off by the time that it runs."""
     # Leaving inference mode turns on all of them but the one that tracks views.
-    with (
-        torch.inference_mode(False),
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-    ):
+    # It restores all keys as it ends.
+    with torch.inference_mode(False):
+        torch._C._dispatch_tls_set_dispatch_key_excluded("ADInplaceOrView", False)
         yield
+
+
+def openmp_entry_points() -> list[Any]:
+    """Those of PyTorch's thread pool, which its extension module links. Some builds have none."""
+    linked = ctypes.CDLL(torch._C.__file__)
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    return [linked[name] for name in names] if all(hasattr(linked, n) for n in names) else []
 
 
 def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -144,17 +148,6 @@ def storage_owner(tensor: Tensor) -> Tensor | None:
 
 # torch.compile and torch.export ------------------------------------------------------------------
 
-# The types of the tensors that torch.export traces with.
-STAND_IN_TENSORS = (FakeTensor, FunctionalTensor)
-
-
-def statically_known_true(condition: Any) -> bool:
-    """Only this experimental function can test symbolic sizes without adding a guard."""
-    # Imported late, because it loads SymPy.
-    from torch.fx.experimental import symbolic_shapes
-
-    return symbolic_shapes.statically_known_true(condition)
-
 
 def assume_constant_result(function: _Function) -> _Function:
     """As in torch.compiler, but without the second that it takes to import the compiler."""
@@ -177,6 +170,8 @@ def requested_opset() -> int | None:
 
 def extend_compiler_cache_tag(mark: str, detail: Callable[[], str]) -> None:
     """Appends to the tag in torch.compile's cache keys. To set it would serve one thread only."""
+    if not HAS_CACHE_TAG:
+        return
     from torch.compiler import config
 
     def tag(module: Any) -> str:
@@ -247,7 +242,8 @@ def register_symbolic(op: str, symbolic: Callable[..., Any]) -> Callable[[], Non
     """Does nothing where that exporter is gone. It returns the way to undo the registration."""
     if not hasattr(torch.onnx, "register_custom_op_symbolic"):
         return lambda: None
-    torch.onnx.register_custom_op_symbolic(op, symbolic, _FIRST_OPSET)
+    # Under Python 3.10, an old exporter fails on a first parameter whose annotation is `Any`.
+    torch.onnx.register_custom_op_symbolic(op, lambda *given: symbolic(*given), _FIRST_OPSET)
     return lambda: torch.onnx.unregister_custom_op_symbolic(op, _FIRST_OPSET)
 
 

@@ -16,6 +16,12 @@ class Layout(NamedTuple):
     sizes: Sequence[int]
     channels_last: bool = False
 
+    def strides(self) -> tuple[int, ...]:
+        rank, strides, step = len(self.sizes), {}, 1
+        for axis in (1, *range(rank - 1, 1, -1), 0) if self.channels_last else range(rank)[::-1]:
+            strides[axis], step = step, step * max(self.sizes[axis], 1)
+        return tuple(strides[axis] for axis in range(rank))
+
     def allocate(self, model: Tensor) -> Tensor:
         """An uninitialised tensor with the dtype and device of `model`."""
         memory_format = torch.contiguous_format

@@ -44,8 +44,22 @@ def load_library(device_type: str) -> bool:
     return True
 
 
+def load_c_library() -> Path | None:
+    """Loads the library that serves both devices where the other two cannot."""
+    _load_failures["binding"] = _load_failures.pop("cpu", "")
+    if load_library("c"):
+        return _loaded.pop("c")
+    cause = _load_failures["binding"] or _load_failures["c"]
+    _load_failures.update(cpu=cause, cuda=cause)
+    return None
+
+
+def note_failure(device_type: str, cause: str) -> None:
+    _load_failures[device_type] = cause
+
+
 def loaded_libraries() -> list[Path]:
-    """In the order in which they were loaded."""
+    """The binding's, in the order in which they were loaded."""
     return list(_loaded.values())
 
 

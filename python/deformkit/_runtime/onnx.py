@@ -4,7 +4,8 @@ import torch
 import torch.onnx
 
 from deformkit._runtime.checks import fail
-from deformkit._runtime.internals import STAND_IN_TENSORS, assume_constant_result, requested_opset
+from deformkit._runtime.internals import assume_constant_result, requested_opset
+from deformkit._torch_version import DYNAMO_ONNX, STAND_IN_TENSORS, require
 
 
 @assume_constant_result
@@ -21,6 +22,8 @@ def require_opset(op: str, node: str, least: int) -> None:
     """Without this check the exporter writes a file that no runtime loads."""
     opset = requested_opset()
     if opset is not None and opset < least:
+        if least > 19:
+            require("ONNX opset 20, for 3D convolutions" if least == 20 else DYNAMO_ONNX)
         fail(
             op,
             f"ONNX has {node} from opset {least} on, but this export is for opset {opset}. "

@@ -58,9 +58,8 @@ class Operator:
         self.forward_op, self.backward_op = find_op(self.name), find_op(f"{self.name}_backward")
         # The leading arguments, which have gradients.
         self.tensor_names = differentiable_arguments(self.name)
-
-    def places(self, names: Sequence[str]) -> list[int]:
-        return [self.tensor_names.index(name) for name in names]
+        self.batched_places = [self.tensor_names.index(name) for name in self.batched]
+        self.lowered_places = [self.tensor_names.index(name) for name in self.autocast]
 
     def forward_flops(self, *shapes: Any, out_shape: Any) -> int:
         return self.flops(*shapes)
@@ -78,18 +77,20 @@ class Operator:
         names = self.tensor_names
         check_length(self.name, "output_mask", output_mask, len(names), ", ".join(names))
 
+    def gradient_layouts(self, grad_output: Tensor, *rest: Any) -> list[Layout | None]:
+        """The backward operator's shape rule, with None for a gradient that is not wanted."""
+        self.check_backward(grad_output, *rest)
+        return [
+            Layout(tensor.shape, self.channels_last_gradients and is_channels_last(tensor))
+            if wanted and tensor is not None
+            else None
+            for tensor, wanted in zip(rest, rest[-1], strict=False)
+        ]
+
     def empty_gradients(self, grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         """The backward operator's fake rule. A gradient that is not wanted has no elements."""
-        self.check_backward(grad_output, *rest)
-        *arguments, output_mask = rest
-
-        def allocate(tensor: Tensor | None, wanted: bool) -> Tensor:
-            if tensor is None or not wanted:
-                return grad_output.new_empty(0)
-            channels_last = self.channels_last_gradients and is_channels_last(tensor)
-            return Layout(tensor.shape, channels_last).allocate(tensor)
-
-        return tuple(map(allocate, arguments, output_mask))
+        pairs = zip(self.gradient_layouts(grad_output, *rest), rest, strict=False)
+        return tuple(each.allocate(t) if each else grad_output.new_empty(0) for each, t in pairs)
 
     def portable_forward(self, *arguments: Any) -> Tensor:
         """A stand-in for a native forward kernel."""
@@ -141,12 +142,6 @@ class Operator:
 
     def _are_batched(self, arguments: Sequence[Any]) -> list[bool]:
         return _padded([name in self.batched for name in self.tensor_names], arguments)
-
-
-def autocast_dtype(tensor: Tensor, device_type: str) -> torch.dtype:
-    if tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device_type)
-    return tensor.dtype
 
 
 def _padded(for_tensors: Sequence[bool], arguments: Sequence[Any]) -> list[bool]:

@@ -28,6 +28,13 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else in_dtype(tensor, torch.float32)
 
 
+def kept_or(value: float, tensor: Tensor, keep: Tensor) -> Tensor:
+    """`torch.where` with a number, which an old ONNX exporter would write as float64."""
+    return torch.where(
+        keep, tensor, torch.full((), value, dtype=tensor.dtype, device=tensor.device)
+    )
+
+
 def pixel_table(pixels: Tensor) -> Tensor:
     """Turns (..., channels) into rows for `sample`, after a row of zeros for missing pixels."""
     rows = widened(pixels).flatten(0, -2)
@@ -42,7 +49,7 @@ def locate(
     *Outside* is below -1, or at or above `length`. Exactly -1 is inside only with `edge_gradient`.
     This copies src/core/sampling.h, as the portable path must run without the compiled library.
     """
-    whole = torch.where(shift.abs() < _FAR, shift.detach(), -_FAR).floor()
+    whole = kept_or(-_FAR, shift.detach(), shift.abs() < _FAR).floor()
     cell, fraction = start + whole.long(), shift - whole
     on_edge = cell == -1 if edge_gradient else (cell == -1) & (fraction > 0)
     return cell, fraction, ((cell >= 0) | on_edge) & (cell < length)
@@ -77,10 +84,10 @@ def sample(
 
     # Selecting, not multiplying, keeps infinities out of an outside sample and of its gradients.
     counts = inside | undefined
-    fractions = [torch.where(counts, fraction, 0.0) for fraction in fractions]
-    scale = torch.where(undefined, torch.nan, inside.to(table.dtype))
+    fractions = [kept_or(0.0, fraction, counts) for fraction in fractions]
+    scale = kept_or(torch.nan, inside.to(table.dtype), ~undefined)
     if mask is not None:
-        scale = scale * torch.where(counts, widened(mask), 0.0)
+        scale = scale * kept_or(0.0, widened(mask), counts)
 
     def corner_term(corner: tuple[int, ...]) -> Tensor:
         exists, weight, pixel = inside, scale, torch.zeros_like(cells[0])

@@ -7,22 +7,32 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from deformkit._runtime import autocast, cuda, schemas, vmap
 from deformkit._runtime.autograd import AutogradKernels
+from deformkit._runtime.c_api.kernels import Kernels
 from deformkit._runtime.entry import Entry
-from deformkit._runtime.internals import has_kernel, scoped_library
-from deformkit._runtime.library import load_library, warn_if_kernels_expected
+from deformkit._runtime.internals import has_kernel
+from deformkit._runtime.library import load_c_library, load_library, warn_if_kernels_expected
 from deformkit._runtime.operator import Operator
+from deformkit._torch_version import (
+    AUTOCAST_DEVICES,
+    HAS_STABLE_ABI,
+    register_fake,
+    register_flop_formula,
+    register_vmap,
+    scoped_library,
+)
 
 LIBRARY = torch.library.Library("deformkit", "FRAGMENT")
 OPERATORS: dict[str, Operator] = {}
 
-# The libraries come first, because the CPU one defines the operators.
-load_library("cpu")
-cuda.load()
+# The libraries come first, because the binding's CPU library defines the operators.
+_c_api_kernels = None
+if HAS_STABLE_ABI and load_library("cpu"):
+    cuda.load()
+elif not hasattr(torch.ops.deformkit, "deform_conv2d") and (_path := load_c_library()):
+    _c_api_kernels = Kernels(_path, LIBRARY)
 schemas.define_missing(LIBRARY)
 
 _IS_SECOND_COPY = has_kernel("deformkit::deform_conv2d", "Autograd")
@@ -30,11 +40,11 @@ if _IS_SECOND_COPY:
     warnings.warn("Another copy of deformkit is loaded already. Its kernels stay.", stacklevel=1)
 
 
-def register(operator: Operator) -> Callable[..., Tensor]:
-    """Registers all of an operator's Python kernels, and returns its `Entry.call`."""
+def register(operator: Operator) -> Entry:
+    """Registers all of an operator's Python kernels, and returns its `Entry`."""
     OPERATORS[operator.name] = operator
     if _IS_SECOND_COPY:
-        return Entry(operator, operator.forward_op).call
+        return Entry(operator, operator.forward_op)
     forward, backward = operator.forward_op, operator.backward_op
 
     autograd = AutogradKernels(operator)
@@ -44,16 +54,19 @@ def register(operator: Operator) -> Callable[..., Tensor]:
     any_device = "CompositeExplicitAutograd"
     LIBRARY.impl(forward, partial(_fall_back, operator.portable_forward), any_device)
     LIBRARY.impl(backward, partial(_fall_back, operator.portable_backward), any_device)
+    if _c_api_kernels is not None:
+        _c_api_kernels.register(LIBRARY, operator)
     cuda.register(LIBRARY, operator)
-    torch.library.register_fake(forward, operator.empty_output, lib=LIBRARY)
-    torch.library.register_fake(backward, operator.empty_gradients, lib=LIBRARY)
-    torch.library.register_vmap(forward, partial(vmap.map_forward, operator), lib=LIBRARY)
-    torch.library.register_vmap(backward, partial(vmap.map_one_by_one, backward), lib=LIBRARY)
-    for key in autocast.KEYS:
+    register_fake(forward, operator.empty_output, LIBRARY)
+    register_fake(backward, operator.empty_gradients, LIBRARY)
+    register_vmap(forward, partial(vmap.map_forward, operator), LIBRARY)
+    register_vmap(backward, partial(vmap.map_one_by_one, backward), LIBRARY)
+    for device_type in AUTOCAST_DEVICES:
+        key = f"Autocast{device_type.upper()}"
         LIBRARY.impl(forward, partial(autocast.autocast_kernel, operator), key)
-    register_flop_formula(forward.overloadpacket)(operator.forward_flops)
-    register_flop_formula(backward.overloadpacket)(operator.backward_flops)
-    return Entry(operator, autograd.forward).call
+    register_flop_formula(forward, operator.forward_flops)
+    register_flop_formula(backward, operator.backward_flops)
+    return Entry(operator, autograd.forward)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from deformkit._runtime.internals import OpOverload, add_tag
+from deformkit._runtime.internals import OpOverload, add_tags
+from deformkit._torch_version import TAGS
 
 _LINES = Path(__file__).with_suffix(".txt").read_text(encoding="ascii").splitlines()
 SCHEMAS = {line.partition("(")[0]: line for line in _LINES if not line.startswith("#")}
@@ -26,4 +27,4 @@ def define_missing(registry: torch.library.Library) -> None:
     for name, schema in SCHEMAS.items():
         if not hasattr(torch.ops.deformkit, name):
             registry.define(schema)
-        add_tag(find_op(name), torch.Tag.pt2_compliant_tag)
+        add_tags(find_op(name), TAGS)

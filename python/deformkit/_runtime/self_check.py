@@ -55,9 +55,8 @@ def _typed_arguments(
     """The example in `dtype`; and for 16 bits with float32 coordinates too, as under autocast."""
     yield [moved(argument, device, dtype) for argument in example]
     if dtype.itemsize == 2:
-        lowered = operator.places(operator.autocast)
         yield [
-            moved(argument, device, dtype if place in lowered else torch.float32)
+            moved(argument, device, dtype if place in operator.lowered_places else torch.float32)
             for place, argument in enumerate(example)
         ]
 

@@ -28,7 +28,7 @@ def map_one_by_one(op: Callable[..., Any], info: Any, in_dims: Sequence[Any], *g
 
 
 def map_forward(operator: Operator, info: Any, in_dims: Sequence[Any], *given: Any) -> Any:
-    op, batched = operator.forward_op, operator.places(operator.batched)
+    op, batched = operator.forward_op, operator.batched_places
     for name, tensor in zip(operator.tensor_names, given, strict=False):
         if tensor is not None:
             check_storage(operator.name, name, tensor)

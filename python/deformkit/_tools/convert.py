@@ -141,5 +141,6 @@ def convert(model: nn.Module, where: Callable[[str, nn.Module], bool] | None = N
     _warn_of_growth(model, convs, replacements)
     for name, conv in convs:
         if name and conv in replacements:
-            model.set_submodule(name, replacements[conv])
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, replacements[conv])
     return replacements.get(model, model)

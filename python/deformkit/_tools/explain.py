@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from deformkit._runtime.arguments import Padding, PerAxis, conv_options
+from deformkit._runtime.autocast import autocast_dtype
 from deformkit._runtime.cuda import KERNELS
 from deformkit._runtime.library import load_failure
-from deformkit._runtime.operator import autocast_dtype
 from deformkit._runtime.registration import OPERATORS
 
 
@@ -44,9 +44,7 @@ def explain(
         if not isinstance(tensor, Tensor):
             return tensor
         device = torch.device("cpu") if tensor.is_meta else tensor.device
-        dtype = tensor.dtype
-        if name in operator.autocast and _is_autocasting(device.type):
-            dtype = autocast_dtype(tensor, device.type)
+        dtype = autocast_dtype(tensor, device.type) if name in operator.autocast else tensor.dtype
         if (device, dtype) == (tensor.device, tensor.dtype):
             return tensor.detach()
         if tensor.is_cuda:  # A GPU's plan depends on the strides, which autocast's copy keeps.
@@ -63,7 +61,3 @@ def explain(
         return str(native(*tensors, *options)[0])
     cause = load_failure(device_type) or "it has no native kernels"
     return f"{operator.name} takes the portable path on {device_type}, because {cause}."
-
-
-def _is_autocasting(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)

@@ -14,6 +14,7 @@ from deformkit._runtime.geometry import Geometry
 from deformkit._runtime.internals import TorchDispatchMode, is_scripted
 from deformkit._runtime.portable import locate, widened
 from deformkit._tools.points import positions
+from deformkit._torch_version import compiler_bypassed
 
 
 class LayerOffsets(NamedTuple):
@@ -189,6 +190,6 @@ def offset_report(model: nn.Module, *inputs: Any) -> OffsetReport:
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(watcher.leave, always_call=True))
         # A compiled graph would hide its modules and operators, or refuse the hooks.
-        with torch.compiler.set_stance("force_eager"), watcher:
+        with compiler_bypassed(), watcher:
             model(*inputs)
     return watcher.report

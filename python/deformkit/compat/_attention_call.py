@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from deformkit._gather.functions import multi_scale_deform_attn
 from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import is_tracing
+from deformkit._torch_version import is_compiling
 from deformkit.compat._precision import call_without_autocast, coordinates_for
 
 # A location so far from any map that its sample is zero, and reads no pixel.
@@ -30,7 +30,7 @@ def attend(
 
 def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
     """The starts follow from the shapes. They are compared wherever reading them is free."""
-    if torch.compiler.is_compiling() or is_tracing():
+    if is_compiling() or is_tracing():
         return
     if not all(type(tensor) is Tensor and tensor.is_cpu for tensor in (spatial_shapes, starts)):
         return

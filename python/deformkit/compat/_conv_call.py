@@ -1,5 +1,7 @@
 """The convolution as mmcv, BasicSR and dcn_v2 call it. Their kernels have one ancestor."""
 
+from typing import Optional
+
 import torch
 from torch import Tensor
 
@@ -67,9 +69,9 @@ def convolve(
     op: str,
     input: Tensor,
     offset: Tensor,
-    mask: Tensor | None,
+    mask: Optional[Tensor],
     weight: Tensor,
-    bias: Tensor | None,
+    bias: Optional[Tensor],
     stride: PerAxis,
     padding: PerAxis,
     dilation: PerAxis,

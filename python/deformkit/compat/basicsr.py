@@ -3,7 +3,7 @@
 Shapes, results and errors are those of `deformkit.compat.mmcv`, here called `mmcv`.
 """
 
-from typing import Any
+from typing import Any, Optional
 
 from torch import Tensor
 
@@ -54,7 +54,7 @@ def modulated_deform_conv(
     offset: Tensor,
     mask: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     dilation: PerAxis = 1,

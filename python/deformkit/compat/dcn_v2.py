@@ -1,6 +1,6 @@
 """The convolution of the `dcn_v2` extension, which CenterNet and its descendants use."""
 
-from typing import Any
+from typing import Any, Optional
 
 from torch import Tensor
 
@@ -18,7 +18,7 @@ def dcn_v2_conv(
     offset: Tensor,
     mask: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
+    bias: Optional[Tensor],
     stride: PerAxis,
     padding: PerAxis,
     dilation: PerAxis,

@@ -4,7 +4,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Optional, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -81,7 +81,7 @@ def modulated_deform_conv2d(
     offset: Tensor,
     mask: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     dilation: PerAxis = 1,

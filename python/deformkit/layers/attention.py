@@ -1,7 +1,7 @@
 """Multi-scale deformable attention as a layer."""
 
 import math
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +82,7 @@ class AttentionBase(nn.Module):
         initialise(self.attention_weights)
         initialise(self.value_proj, self.output_proj, is_drawn=True)
 
-    def _values(self, value: Tensor, padding_mask: Tensor | None) -> Tensor:
+    def _values(self, value: Tensor, padding_mask: Optional[Tensor]) -> Tensor:
         heads, maps = self._samples()[0], self.value_proj(value)
         if padding_mask is not None:
             maps = maps.masked_fill(padding_mask.unsqueeze(2), 0)
@@ -191,7 +191,7 @@ class MultiScaleDeformAttn(AttentionBase):
         value: Tensor,
         reference_points: Tensor,
         spatial_shapes: SpatialShapes,
-        padding_mask: Tensor | None = None,
+        padding_mask: Optional[Tensor] = None,
     ) -> Tensor:
         """Lets each query attend to the feature maps around its reference.
 

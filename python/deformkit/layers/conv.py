@@ -1,7 +1,7 @@
 """The deformable convolutions as layers that are given their offsets."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Optional
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +76,7 @@ class DeformConvBase(nn.Module):
             bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
             nn.init.uniform_(self.bias, -bound, bound)
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, offset: Tensor, mask: Optional[Tensor] = None) -> Tensor:
         """Convolves the input at the moved taps. The shapes here are those of 2D.
 
         Args:
@@ -92,7 +92,7 @@ class DeformConvBase(nn.Module):
         """
         return self._convolve(input, offset, mask)
 
-    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Optional[Tensor]) -> Tensor:
         options = (self.weight, self.bias, self.stride, self.padding, self.dilation, mask, True)
         if self._rank == 1:
             return deform_conv1d(input, offset, *options)

@@ -1,7 +1,7 @@
 """The deformable convolutions as layers that predict their own offsets."""
 
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, Optional, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ def _check_onnx_opset(dtype: torch.dtype, rank: int) -> None:
         require_opset(f"PackedDeformConv{rank}d", "Conv in bfloat16", 22)
 
 
-def _checked_guide(input: Tensor, guide: Tensor | None, rank: int, channels: int) -> Tensor:
+def _checked_guide(input: Tensor, guide: Optional[Tensor], rank: int, channels: int) -> Tensor:
     """The predictor's input. Its own errors would speak of a convolution unknown to the user."""
     source = input if guide is None else guide
     if not is_scripting():
@@ -113,7 +113,7 @@ class _PackedDeformConv(DeformConvBase):
         if hasattr(self, "predictor"):
             self.predictor.reset_parameters()
 
-    def forward(self, input: Tensor, guide: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def forward(self, input: Tensor, guide: Optional[Tensor] = None) -> Tensor:  # type: ignore[override]
         """Predicts the offsets and convolves. The shapes here are those of 2D.
 
         Args:

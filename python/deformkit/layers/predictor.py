@@ -1,7 +1,7 @@
 """The part of a packed convolution that predicts its offsets and mask."""
 
 import math
-from typing import Any
+from typing import Any, Optional
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +62,7 @@ class Predictor(nn.Module):
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 
-    def forward(self, guide: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, guide: Tensor) -> tuple[Tensor, Optional[Tensor]]:
         # FX quantisation needs every argument, the number of groups too.
         options = (self.stride, self.padding, self.dilation, 1)
         if self.rank == 1:

@@ -1,13 +1,14 @@
 """A layer's ordinary parts: their initial values, and the check of what it passes to them."""
 
-from typing import Any, cast
+from typing import Any, Optional, cast
 
 import torch
 from torch import Tensor, nn
 
+from deformkit._runtime.autocast import autocast_dtype
 from deformkit._runtime.checks import check_tensor, dtype_name, fail, sizes_are_comparable
 from deformkit._runtime.internals import has_hooks, parameter_table
-from deformkit._runtime.operator import autocast_dtype
+from deformkit._torch_version import add_safe_globals
 from deformkit.layers.predictor import Predictor
 
 
@@ -28,7 +29,7 @@ class InitialValues:
     projection. A subclass would be missed by tools that go by exact class, as quantisation does.
     """
 
-    def __init__(self, projection: nn.Module, is_drawn: bool, bias: Tensor | None) -> None:
+    def __init__(self, projection: nn.Module, is_drawn: bool, bias: Optional[Tensor]) -> None:
         # To hold the projection itself would keep its memory until the next garbage collection.
         self.parameters, self.is_drawn, self.bias = parameter_table(projection), is_drawn, bias
 
@@ -43,7 +44,7 @@ class InitialValues:
 
 
 # It is in every model that holds such a projection, and a user allows only the modules' classes.
-torch.serialization.add_safe_globals([InitialValues])
+add_safe_globals([InitialValues])
 
 
 def initialise(*projections: nn.Module, is_drawn: bool = False, bias: Tensor | None = None) -> None:
@@ -68,11 +69,7 @@ def check_projected(layer: str, name: str, tensor: Tensor, projection: nn.Module
     if tensor.dtype == weight.dtype:
         return
     device = tensor.device.type
-    if (
-        torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-        and autocast_dtype(tensor, device) == autocast_dtype(weight, device)
-    ):
+    if autocast_dtype(tensor, device) == autocast_dtype(weight, device):
         return
     if tensor.dtype == torch.float64:
         cause = "Data from NumPy is float64 by default, and autocast leaves float64 alone."

@@ -17,7 +17,7 @@ def test_a_sound_installation_passes_from_any_folder(tmp_path):
     for fact in (
         torch.__version__,
         torch.ops.deformkit._cpu_isa(),
-        "libdeformkit_cpu.",
+        "libdeformkit_c",
         "passed",
     ):
         assert fact in run.stdout

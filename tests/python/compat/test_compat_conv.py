@@ -258,7 +258,7 @@ def test_a_layer_with_oversized_offsets_compiles_whole():
         found = compiled(*arguments)
     torch.testing.assert_close(found, layer(*arguments))
     arguments = [torch.randn(4, channels, 12, 14) for channels in (2, 18, 9)]
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         torch.testing.assert_close(compiled(*arguments), layer(*arguments))
     with torch.autocast("cpu"):
         torch.testing.assert_close(compiled(*arguments), layer(*arguments))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.export import Dim
 
 from conv_cases import (
     FUNCTIONS,
@@ -26,6 +25,7 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("rank", RANKS)
+@pytest.mark.needs("torch.library.opcheck")
 def test_opcheck(device, rank):
     call = small_call(rank, device, bias=rank != 1, mask=rank != 3)
     torch.library.opcheck(call.op, (*call.leaves(), *call.op_arguments[5:]))
@@ -75,12 +75,15 @@ def test_a_compiled_call_reports_bad_sizes(device):
 
 def export(layer, input, strict=False):
     # PyTorch 2.10 cannot export a conv1d, here the predictor, for a length without a bound.
-    axes = {axis: Dim(f"axis{axis}", min=4, max=4096) for axis in range(2, input.dim())}
-    shapes = [{0: Dim("batch"), **axes}]
+    axes = {
+        axis: torch.export.Dim(f"axis{axis}", min=4, max=4096) for axis in range(2, input.dim())
+    }
+    shapes = [{0: torch.export.Dim("batch"), **axes}]
     return torch.export.export(layer, (input,), dynamic_shapes=shapes, strict=strict)
 
 
 @pytest.mark.parametrize(("rank", "strict"), [(1, False), (2, False), (2, True), (3, False)])
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_export_keeps_the_operator_and_its_dynamic_sizes(device, rank, strict):
     layer = packed_layer(rank, device)
     program = export(layer, layer_input(rank, device), strict)
@@ -108,6 +111,7 @@ def test_scripted_function_takes_every_form_of_option(device, rank):
         scripted(input, offset, weight, stride=[1] * 4)
 
 
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_saved_programs_need_only_the_import_in_a_new_process(device, tmp_path):
     layers = {rank: packed_layer(rank, device) for rank in RANKS}
     for rank, layer in layers.items():

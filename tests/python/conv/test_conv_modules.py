@@ -10,7 +10,7 @@ import deformkit
 from conv_cases import RANKS, layer_input, packed_layer, small_call
 from conv_reference import reference_conv
 from deformkit import DeformConv2d, PackedDeformConv2d
-from support import assert_near, jit
+from support import FLOAT16, NEEDS_FLOAT16, assert_near, jit
 
 
 def classes(rank):
@@ -138,7 +138,7 @@ def test_max_offset_bounds_each_coordinate_smoothly(rank, modulated):
     assert_near(layer.predictor.bias.grad[: len(slope)], slope)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, FLOAT16, torch.bfloat16])
 def test_a_bounded_layer_starts_as_its_convolution_and_survives_a_runaway_predictor(dtype):
     conv, input = nn.Conv2d(4, 6, 3), torch.randn(1, 4, 5, 5)
     layer = PackedDeformConv2d.from_conv(conv, max_offset=2)
@@ -150,7 +150,11 @@ def test_a_bounded_layer_starts_as_its_convolution_and_survives_a_runaway_predic
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bound"), [(torch.float16, 512), (torch.float16, 1e6), (torch.float32, 3e38)]
+    ("dtype", "bound"),
+    [
+        *(pytest.param(torch.float16, bound, marks=NEEDS_FLOAT16) for bound in (512, 1e6)),
+        (torch.float32, 3e38),
+    ],
 )
 def test_a_wide_bound_does_not_overflow_the_gradient(dtype, bound):
     predictor = PackedDeformConv2d(1, 1, 1, max_offset=bound, dtype=dtype).predictor

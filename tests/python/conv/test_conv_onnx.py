@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from conv_cases import RANKS, layer_input, make_call, packed_layer, small_call
+from conv_cases import layer_input, make_call, packed_layer, small_call
 from deformkit import DeformConv2d
 from support import assert_near, jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+NEEDS_OPSET_20 = pytest.mark.needs("ONNX opset 20, for 3D convolutions")
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 
 
@@ -54,7 +55,7 @@ def dynamic(rank, dynamo):
 
 
 @both_exporters
-@pytest.mark.parametrize("rank", RANKS)
+@pytest.mark.parametrize("rank", [1, 2, pytest.param(3, marks=NEEDS_OPSET_20)])
 def test_a_plain_export_runs_at_other_sizes(tmp_path, rank, dynamo):
     model = nn.Sequential(
         packed_layer(rank),
@@ -130,6 +131,7 @@ def test_no_input_of_the_node_has_an_empty_name(tmp_path, bias, mask, dynamo):
     call.check({"output": run(path, *model.given.values())})
 
 
+@pytest.mark.needs("ONNX export with dynamo=True")
 def test_a_program_that_was_exported_earlier(tmp_path):
     model, input = packed_layer(2).eval(), layer_input(2)
     path = export(torch.export.export(model, (input,)), (), tmp_path)

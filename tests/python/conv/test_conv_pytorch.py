@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from conv_cases import (
@@ -21,13 +21,13 @@ from conv_cases import (
     packed_layer,
     small_call,
 )
-from support import ROOT, OperatorLog, assert_near, run_python
+from support import FLOAT16, ROOT, OperatorLog, assert_near, run_python
 
 DISTRIBUTED_EXAMPLE = ROOT / "examples" / "train_distributed.py"
 
 
 @pytest.mark.parametrize("rank", RANKS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT16], ids=str)
 def test_autocast_never_rounds_offset_or_mask(backend, device, rank, dtype):
     call = small_call(rank, device, dtype, offset_dtype=torch.float32, mask_dtype=torch.float32)
     expected = call.run()
@@ -42,7 +42,10 @@ def test_autocast_never_rounds_offset_or_mask(backend, device, rank, dtype):
 
 
 @pytest.mark.parametrize("rank", RANKS)
-def test_cuda_autocast_on_fake_tensors(rank):
+def test_cuda_autocast_on_fake_tensors(rank, monkeypatch):
+    # An old PyTorch would start CUDA for a fake tensor.
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+
     class Spy(OperatorLog):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is call.op:
@@ -50,14 +53,15 @@ def test_cuda_autocast_on_fake_tensors(rank):
             return super().__torch_dispatch__(func, types, args, kwargs)
 
     call = small_call(rank)
-    with FakeTensorMode(), Spy() as spy:
-        tensors = [torch.empty(t.shape, device="cuda") for t in call.tensors.values()]
+    mode, gpu = FakeTensorMode(), torch.device("cuda", 0)
+    tensors = [FakeTensor(mode, t.to("meta"), gpu) for t in call.tensors.values()]
+    with mode, Spy() as spy:
         # torch.autocast("cuda") turns itself off where there is no GPU.
-        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_enabled(True)
         try:
             output = call.function(*tensors)
         finally:
-            torch.set_autocast_enabled("cuda", False)
+            torch.set_autocast_enabled(False)
     half, single = torch.float16, torch.float32
     assert spy.dtypes == [half, single, half, half, single]
     assert (output.dtype, output.device.type) == (half, "cuda")
@@ -156,7 +160,13 @@ def test_a_forked_data_loader_worker_runs_it_after_its_parent_has():
     assert run_python(code).split() == ["checked"]
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.large), "fsdp"])
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        pytest.param("ddp", marks=pytest.mark.large),
+        pytest.param("fsdp", marks=pytest.mark.needs("fully_shard")),
+    ],
+)
 def test_two_processes_train_as_one_does(strategy, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

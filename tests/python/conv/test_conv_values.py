@@ -160,5 +160,5 @@ def test_a_plain_backward_pass_stays_fused_and_saves_only_the_inputs(device):
         saved = output.grad_fn.saved_tensors
         output.backward(call.grad_output)
     assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in leaves]
-    work = [name for name in log.names if name != "aten::detach"]
+    work = [name for name in log.names if name not in ("aten::detach", "aten::is_same_size")]
     assert work == ["deformkit::deform_conv2d", "deformkit::deform_conv2d_backward"]

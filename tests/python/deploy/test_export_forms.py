@@ -5,7 +5,6 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.export import Dim
 
 import deformkit
 from conv_cases import layer_input
@@ -47,6 +46,7 @@ def test_a_trace_runs_at_other_sizes(form, kind):
 
 
 @pytest.mark.parametrize(("form", "kind"), SERVED)
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_an_exported_program_runs_at_other_sizes(form, kind):
     case, larger = make_case(kind), make_case(kind, grow=1)
     with export_as(form):
@@ -66,7 +66,7 @@ def test_levels_follow_the_feature_maps(record):
         case = make_case("attention-list", shapes=[size])
         return case, (case.inputs[0].unflatten(1, size).clone(), *case.inputs[1:])
 
-    axes = [dict.fromkeys((1, 2), Dim.DYNAMIC), None, None]
+    axes = [dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC), None, None]
     options = {"dynamic_shapes": axes} if record is exported else {}
     with export_as("grid_sample"):
         module, graph = record(Detector(), make((4, 6))[1], **options)
@@ -90,7 +90,11 @@ def test_another_library_s_layer(form, record):
 @pytest.mark.parametrize("strict", [False, True])
 def test_sizes_keep_the_range_that_was_asked_for(form, strict):
     model, larger = network(), layer_input(2, batch=2, grow=3)
-    axes = {0: Dim("batch"), 2: Dim("height", min=4), 3: Dim("width", min=4)}
+    axes = {
+        0: torch.export.Dim("batch"),
+        2: torch.export.Dim("height", min=4),
+        3: torch.export.Dim("width", min=4),
+    }
     with export_as(form):
         module, graph = exported(model, (layer_input(2),), dynamic_shapes=[axes], strict=strict)
     assert_is_in_form(graph, form)

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import deformkit
 from gather_cases import VARIANTS, make_call
-from support import OperatorLog, assert_near, jit
+from support import FLOAT16, OperatorLog, assert_near, jit
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 
@@ -67,7 +67,7 @@ def test_a_plain_backward_stays_fused(device, variant):
     call = make_call(variant, device)
     with OperatorLog() as log:
         call.run()
-    names = [name for name in log.names if name != "aten::detach"]
+    names = [name for name in log.names if name not in ("aten::detach", "aten::is_same_size")]
     assert names == [f"deformkit::{call.name}", f"deformkit::{call.name}_backward"]
 
 
@@ -86,7 +86,7 @@ def test_vmap_and_per_sample_gradients(device, variant):
 
 
 @every_variant
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [FLOAT16, torch.bfloat16])
 def test_autocast_lowers_only_the_sampled_tensor(device, variant, dtype):
     call = make_call(variant, device)
     with torch.autocast(device.type, dtype):
@@ -96,6 +96,7 @@ def test_autocast_lowers_only_the_sampled_tensor(device, variant, dtype):
 
 
 @every_variant
+@pytest.mark.needs("torch.library.opcheck")
 def test_opcheck(device, variant):
     call = make_call(variant, device)
     torch.library.opcheck(call.op, (*call.leaves(), *call.op_options))
@@ -124,10 +125,10 @@ def test_compile_serves_every_size_with_one_graph(device, variant):
     torch.compiler.reset()
     model = model_case(variant, device)[0]
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    for grow, stance in ((11, "default"), (14, "fail_on_recompile")):
+    for grow in (11, 14):
         _, inputs, _, expected = model_case(variant, device, grow)
         leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
-        with torch.compiler.set_stance(stance):
+        with torch._dynamo.config.patch(error_on_recompile=grow == 14):
             output = compiled(*inputs)
         assert_near(output, expected)
         found, eager = (torch.autograd.grad(y.sum(), leaves) for y in (output, model(*inputs)))
@@ -135,6 +136,7 @@ def test_compile_serves_every_size_with_one_graph(device, variant):
 
 
 @every_variant
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_export_saved_and_loaded(device, variant):
     model, inputs, axes, _ = model_case(variant, device)
     file = io.BytesIO()

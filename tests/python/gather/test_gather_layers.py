@@ -12,7 +12,7 @@ from callers import attention
 from compat_support import assert_same, our_operators, randomise, results
 from deformkit import ArgumentError, DeformAggregate2d, MultiScaleDeformAttn
 from deformkit.compat.dcnv4 import DCNv4, FlashDeformAttn
-from support import OperatorLog, assert_near, jit
+from support import FLOAT16, NEEDS_FLOAT16, OperatorLog, assert_near, jit
 
 SHAPES = [(3, 4), (2, 1)]
 KINDS = ["aggregation", "points", "boxes", "tensor"]
@@ -190,7 +190,7 @@ def test_compile_serves_every_size_with_one_graph(case):
     torch.compiler.reset()
     compiled = torch.compile(case.model, fullgraph=True, dynamic=True, backend="aot_eager")
     case.check(compiled, grow=2)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         case.check(compiled, grow=5)
     inputs = case.call(2)[0]
     gradients = [
@@ -200,6 +200,7 @@ def test_compile_serves_every_size_with_one_graph(case):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_export_saved_and_loaded(case):
     file = io.BytesIO()
     program = torch.export.export(case.model, case.call()[0], dynamic_shapes=case.dynamic_shapes())
@@ -212,6 +213,7 @@ def test_export_saved_and_loaded(case):
     ("options", "borders"),
     [((3, 2, 1), (1, 1, 1, 1)), ((2, 2), (0, 0, 0, 0)), ((3, (1, 3), (2, 0)), (2, 0, 2, 0))],
 )
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_a_strided_aggregation_exports_with_named_sizes(options, borders):
     layer, input = randomise(DeformAggregate2d(8, *options)), torch.randn(1, 7, 9, 8)
     axes = {1: torch.export.Dim("height", min=6), 2: torch.export.Dim("width", min=6)}
@@ -259,7 +261,7 @@ def test_onnx_runtime_runs_the_export_at_other_sizes(kind, dynamo, tmp_path):
     case.check(run)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [FLOAT16, torch.bfloat16])
 def test_autocast(case, dtype):
     inputs, expected = case.call()
     with torch.autocast("cpu", dtype):
@@ -285,7 +287,7 @@ def call_with(name, dtype, layer_dtype):
 
 
 @pytest.mark.parametrize("name", ["input", "query", "value"])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [pytest.param(False, marks=NEEDS_FLOAT16), True])
 def test_a_dtype_is_refused_by_name_exactly_where_a_linear_layer_refuses_it(name, autocast):
     for found, own in itertools.product(["float64", "float32", "float16", "bfloat16"], repeat=2):
         dtype, layer_dtype = getattr(torch, found), getattr(torch, own)

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,6 +21,9 @@ jit = SimpleNamespace(
     load=torch.jit._serialization.load,
 )
 
+# For the parameters of a test that gives float16 to PyTorch's own autocast or layers.
+NEEDS_FLOAT16 = pytest.mark.needs("float16 in the CPU's autocast and dense layers")
+FLOAT16 = pytest.param(torch.float16, marks=NEEDS_FLOAT16)
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
 # As a share of the result's scale. The 16-bit types get three roundings: one for the result, and

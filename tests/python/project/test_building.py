@@ -88,20 +88,20 @@ def configure(folder, *options, **environment):
     return run(*command, *options, **environment)
 
 
-def test_pytorch_is_found_in_conda_and_what_it_lacks_is_named(tmp_path):
+def test_pytorch_is_found_in_conda_and_gets_the_binding_if_it_has_the_stable_abi(tmp_path):
     package = tmp_path / "lib/python3.11/site-packages/torch"
     options = "-DDEFORMKIT_BUILD_TORCH=ON", f"-DDEFORMKIT_TORCH_ROOT={package}"
     write(tmp_path / "lib/libtorch_cpu.so")
-    for version, message in (
-        ("2.9.1", "is 2.9. Upgrade it"),
-        ("2.10.0a0", "headers of its stable"),
-    ):
+    for version, has_headers in (("2.10.0a0", False), ("2.9.1", True), ("2.10.0a0", True)):
         write(package / "version.py", f"__version__ = '{version}'\n")
+        if has_headers:
+            write(tmp_path / "include/torch/csrc/stable/device.h")
         status, output = configure(tmp_path, *options)
-        assert status == 1 and message in output, output
-    write(tmp_path / "include/torch/csrc/stable/device.h")
-    status, output = configure(tmp_path, *options)
-    assert status == 0, output
+        assert status == 0, output
+        has_binding = has_headers and version != "2.9.1"
+        assert (tmp_path / "build/src/torch").exists() == has_binding
+        assert ("Python will call the C API" in output) != has_binding
+        assert (tmp_path / "build/src/c").exists()
 
 
 def test_a_compiler_that_falls_short_is_named_before_anything_is_built(tmp_path):

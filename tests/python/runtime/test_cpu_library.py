@@ -10,11 +10,13 @@ import deformkit
 from deformkit._runtime.registration import OPERATORS
 from deformkit._runtime.schemas import SCHEMAS
 from deformkit._runtime.self_check import exact_noise
+from deformkit._torch_version import HAS_STABLE_ABI
 from support import jit, run_python
 
 LIBRARY = next(path for folder in deformkit.__path__ for path in Path(folder).glob("*_cpu.so"))
 
 
+@pytest.mark.needs("linking a LibTorch program")
 def test_loading_it_is_all_that_a_libtorch_program_needs(tmp_path):
     calls = []
     for name, operator in OPERATORS.items():
@@ -45,29 +47,35 @@ def test_loading_it_is_all_that_a_libtorch_program_needs(tmp_path):
     run_python(code, LIBRARY, tmp_path)
 
 
-def test_without_it_the_package_has_the_same_operators_on_the_portable_path():
+@pytest.mark.parametrize("refused", ["libdeformkit_cpu", "libdeformkit"])
+def test_without_it_the_same_operators_run_through_the_c_api_or_on_the_portable_path(refused):
     code = """
-        import sys
+        import contextlib, sys, warnings
         import pytest, torch
 
-        def refuse(path):
-            raise OSError("a planted failure")
+        def refuse(path, load=torch.ops.load_library):
+            if sys.argv[1] in path:
+                raise OSError("a planted failure")
+            load(path)
 
         torch.ops.load_library = refuse
         import deformkit
 
-        for name in sys.argv[1:]:
+        for name in sys.argv[2:]:
             op = getattr(torch.ops.deformkit, name).default
             print(op._schema, op.tags)
         input = torch.tensor([[[4.0, 8.0]]], requires_grad=True)
         offset, weight = torch.full((1, 1, 1), 0.25), torch.full((1, 1, 1), 2.0)
-        with pytest.warns(deformkit.FallbackWarning, match="a planted failure"):
+        warnings.simplefilter("error", deformkit.FallbackWarning)
+        warns = pytest.warns(deformkit.FallbackWarning, match="a planted failure")
+        with warns if sys.argv[1] == "libdeformkit" else contextlib.nullcontext():
             output = deformkit.deform_conv1d(input, offset, weight, stride=2)
         output.backward()
         assert (output.item(), input.grad.tolist()) == (10, [[[1.5, 0.5]]])
     """
     ops = [getattr(torch.ops.deformkit, name).default for name in SCHEMAS]
-    assert run_python(code, *SCHEMAS).splitlines() == [f"{op._schema} {op.tags}" for op in ops]
+    printed = run_python(code, refused, *SCHEMAS)
+    assert printed.splitlines() == [f"{op._schema} {op.tags}" for op in ops]
 
 
 def test_a_second_copy_says_so_and_leaves_the_firsts_kernels(tmp_path):
@@ -99,9 +107,10 @@ def test_a_second_copy_says_so_and_leaves_the_firsts_kernels(tmp_path):
         with pytest.raises(second.ArgumentError, match="offset is 6x7"):
             second.deform_conv2d(**call.tensors)
     """
-    assert "another copy of it" in run_python(code, tmp_path)
+    assert ("another copy of it" in run_python(code, tmp_path)) == HAS_STABLE_ABI
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_torch_compile_takes_its_operators_for_compliant(name):
-    assert torch.Tag.pt2_compliant_tag in getattr(torch.ops.deformkit, name).default.tags
+    tags = getattr(torch.ops.deformkit, name).default.tags
+    assert [tag.name for tag in tags] == [t for t in dir(torch.Tag) if t == "pt2_compliant_tag"]

@@ -250,7 +250,7 @@ def test_bad_arguments_are_named_before_any_self_check(gpu, kernels):
 
 @pytest.mark.parametrize(
     ("text", "kind"),
-    [("out of memory on cuda:0", torch.OutOfMemoryError), ("CUDA error in x", RuntimeError)],
+    [("out of memory on cuda:0", torch.cuda.OutOfMemoryError), ("CUDA error in x", RuntimeError)],
 )
 def test_a_failure_is_raised_and_not_remembered(gpu, kernels, text, kind):
     def fail(name, results):

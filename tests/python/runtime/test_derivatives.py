@@ -1,12 +1,12 @@
 """Which path each kind of derivative takes, its values across chunks, and its memory."""
 
 import sys
-import weakref
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jacrev, jvp, vjp, vmap
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import conv_cases
@@ -195,6 +195,7 @@ def test_no_grad_inside_and_outside_a_transform(device):
     assert_near(found, case.gradients(input, *others)[0])
 
 
+@pytest.mark.needs("torch.compile over torch.func")
 def test_a_compiled_func_grad(device):
     case = Case("conv", device)
     compiled = torch.compile(grad(case.loss, case.every), fullgraph=True, backend="aot_eager")
@@ -208,14 +209,16 @@ class PeakMemory(OperatorLog):
 
     def __init__(self):
         super().__init__()
-        self.storages, self.peak = weakref.WeakSet(), 0
+        self.storages, self.peak = {}, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, (tuple, list)) else [result]:
             if isinstance(tensor, torch.Tensor):
-                self.storages.add(tensor.untyped_storage())
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+                storage = tensor.untyped_storage()
+                self.storages[StorageWeakRef(storage)] = storage.nbytes()
+        self.storages = {ref: size for ref, size in self.storages.items() if not ref.expired()}
+        self.peak = max(self.peak, sum(self.storages.values()))
         return result
 
 

@@ -64,8 +64,13 @@ def test_a_layer_keeps_its_bound_and_one_from_before_max_offset_has_none():
 
 
 @for_each_format
-def test_programs_load(folder):
+@pytest.mark.needs("opening a program that a later PyTorch exported")
+def test_exported_programs_load(folder):
     assert_repeats(folder, "exported", torch.export.load(folder / "exported.pt2").module())
+
+
+@for_each_format
+def test_scripted_and_traced_programs_load(folder):
     assert_repeats(folder, "scripted", jit.load(folder / "scripted.pt"))
     assert_repeats(folder, "fx", unpickle(folder / "fx.pt"))
 
@@ -97,11 +102,13 @@ def restricted_load(file):
 
 
 @for_each_format
+@pytest.mark.needs("whole layers under weights_only=True")
 def test_a_restricted_load_knows_an_allowed_layer_by_its_old_path(folder):
     for path, model in restricted_load(folder / "models.pt").items():
         assert_repeats(folder, path, model)
 
 
+@pytest.mark.needs("whole layers under weights_only=True")
 def test_a_restricted_load_opens_new_files(tmp_path):
     torch.save(unpickle(FOLDERS[1] / "models.pt"), tmp_path / "old.pt")
     for path, model in restricted_load(tmp_path / "old.pt").items():

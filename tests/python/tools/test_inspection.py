@@ -197,5 +197,5 @@ def test_a_model_compiled_as_one_graph_is_reported_and_stays_compiled(in_place):
     (entry,) = deformkit.offset_report(model, input)
     assert entry.name == ("0" if in_place else "_orig_mod.0")
     assert entry.max_length == pytest.approx(0.5**0.5)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         assert torch.equal(model(input), expected)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from deformkit._runtime.internals import assume_constant_result, is_tracing
+from deformkit._torch_version import is_exporting
 from deformkit.compat._precision import is_float_tensor
 
 Function = Callable[..., Any]
@@ -20,7 +21,7 @@ _TARGET = "_deformkit_switch_"
 
 @assume_constant_result
 def is_being_exported() -> bool:
-    return is_tracing() or torch.compiler.is_exporting()
+    return is_tracing() or is_exporting()
 
 
 class Switch:

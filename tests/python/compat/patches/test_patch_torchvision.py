@@ -158,7 +158,8 @@ def test_higher_derivatives_and_vmap(patched):
     x = torch.randn(2, 4, 4, 5, dtype=torch.float64)
     assert_same(*(results(lambda x, m=model: penalty(m, x), x) for model in (theirs, ours)))
     torch.testing.assert_close(*(torch.func.jvp(model, (x,), (x,)) for model in (theirs, ours)))
-    assert our_operators(torch.vmap(theirs), x[:, None]) == ["deform_conv2d"]
+    calls = 1 if torch.__version__ >= "2.9" else len(x)  # PyTorch's own loop.
+    assert our_operators(torch.vmap(theirs), x[:, None]) == ["deform_conv2d"] * calls
     torch.testing.assert_close(torch.vmap(theirs)(x[:, None])[:, 0], ours(x))
 
 
@@ -185,12 +186,16 @@ def test_compile(compiler):
     expected = [results(model, x) for x in inputs]
     with deformkit.patch_torchvision():
         assert_same(results(compiled, inputs[0]), expected[0])
-        with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        with (
+            torch._dynamo.config.patch(error_on_recompile=True),
+            torch.profiler.profile() as profile,
+        ):
             assert_same(results(compiled, inputs[1]), expected[1])
     assert "deformkit::deform_conv2d_backward" in {event.name for event in profile.events()}
     torch.compiler.reset()
 
 
+@pytest.mark.needs("torch.compile's cache of whole graphs")
 def test_every_thread_keeps_the_compilers_caches_apart():
     def tags():
         before = torch.compiler.config.cache_key_tag

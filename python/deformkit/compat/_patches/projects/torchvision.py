@@ -24,6 +24,7 @@ from deformkit._runtime.internals import (
     traced_constant,
     traced_none,
 )
+from deformkit._torch_version import override, present_kernel
 from deformkit.compat._patches.changes import Changes
 from deformkit.compat._patches.comparison import Extension
 from deformkit.compat._patches.forms.convolution import examples_of
@@ -103,7 +104,7 @@ def _present_kernel(name: str, key: str) -> Function | None:
         return fall_through
     if key == "CUDA" and not has_kernel(name, key):
         return None
-    return torch.library.get_kernel(name, key).call_boxed
+    return present_kernel(name, key)
 
 
 def _their_kernel(op: Function) -> Function:
@@ -173,8 +174,7 @@ def _register() -> torch.library.Library:
     library = torch.library.Library("torchvision", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for (name, key), kernel in switches.items():
-            library.impl(name.split("::")[1], kernel, key, with_keyset=True, allow_override=True)
+        override(library, switches)
     # The compiler's cache on disk would hand our kernels to a process that has not loaded them.
     # Another thread may patch between a graph's key and its trace, so even "off" needs its own tag.
     extend_compiler_cache_tag("+deformkit", lambda: "-on" if _is_on.is_set() else "-off")
