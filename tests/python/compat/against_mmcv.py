@@ -64,8 +64,10 @@ def test_arguments_attributes_and_initialisation(name):
     assert replacement.state_dict()._metadata == original.state_dict()._metadata
     for attribute, value in vars(original).items():
         assert attribute.startswith("_") or getattr(replacement, attribute) == value, attribute
-    for method in ("bias", "init_weights", "init_offset", "reset_parameters", "is_init"):
+    for method in ("bias", "init_weights", "init_offset", "is_init"):
         assert hasattr(replacement, method) == hasattr(original, method), method
+    # Some of mmcv's layers lack it, but FSDP needs it of every one.
+    assert hasattr(replacement, "reset_parameters")
     for method in ("__init__", "forward"):
         found, expected = (
             [(p.name, p.default) for p in inspect.signature(getattr(m, method)).parameters.values()]
