@@ -14,19 +14,18 @@ namespace {
 cuda::GatherPlan run(GatherProblem& problem, const cuda::Context& context,
                      const int64_t* device_shapes = nullptr) {
   problem.with_arguments([&](const auto& inputs, auto options, const auto& gradients) {
-    const auto both = [&](auto forward_bytes, auto forward, auto backward_bytes, auto backward) {
-      forward(inputs, options, problem.output.view(),
-              DeviceWorkspace(forward_bytes(inputs, options, context)).get(), context);
-      backward(inputs, options, problem.grad_output.view(), gradients,
-               DeviceWorkspace(backward_bytes(inputs, options, gradients, context)).get(), context);
+    const auto both = [&](auto plan_forward, auto plan_backward) {
+      const auto forward = plan_forward(inputs, options, context);
+      forward.run(inputs, problem.output.view(), DeviceWorkspace(forward.workspace_bytes()).get());
+      const auto backward = plan_backward(inputs, options, gradients, context);
+      backward.run(inputs, problem.grad_output.view(), gradients,
+                   DeviceWorkspace(backward.workspace_bytes()).get());
     };
     if constexpr (std::is_same_v<decltype(options), AttentionOptions>) {
       if (device_shapes != nullptr) options = {{}, options.edge_gradient, device_shapes};
-      both(cuda::attention_forward_workspace, cuda::attention_forward,
-           cuda::attention_backward_workspace, cuda::attention_backward);
+      both(cuda::attention_forward_plan, cuda::attention_backward_plan);
     } else {
-      both(cuda::aggregate_forward_workspace, cuda::aggregate_forward,
-           cuda::aggregate_backward_workspace, cuda::aggregate_backward);
+      both(cuda::aggregate_forward_plan, cuda::aggregate_backward_plan);
     }
   });
   return cuda::plan_gather(problem.backward_call(), context);
