@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import deformkit_onnx
 from deformkit_onnx import _files
 from deformkit_onnx._command import main
-from graphs import Attention, GatherConv, Graph, assert_computes, at, op_types
+from graphs import Attention, GatherConv, Graph, assert_computes, at, normal, op_types
 
 LAYER = GatherConv(channels=8)
 
@@ -77,6 +78,79 @@ def test_weights_that_one_file_cannot_hold_become_external(tmp_path, monkeypatch
     assert main(["in.onnx", "out.onnx"]) == 0
     assert (tmp_path / "out.onnx.data").stat().st_size == LAYER.weight.nbytes
     assert_computes(tmp_path / "out.onnx", LAYER.feed, LAYER.expected())
+
+
+def test_the_streamed_file_is_the_model_that_protobuf_would_write():
+    model = LAYER.model()
+    onnx.helper.set_model_props(model, {"names": "cat, dog"})
+    onnx.save(model, "in.onnx")
+    os.link("in.onnx", "another name.onnx")
+    assert main(["in.onnx", "out.onnx"]) == 0
+    found, expected = onnx.load("out.onnx"), deformkit_onnx.optimize(model)
+    for each in (found, expected):
+        each.graph.initializer.sort(key=lambda tensor: tensor.name)
+        each.graph.ClearField("value_info")
+    assert found == expected
+
+
+def test_external_tensors_of_constant_nodes_move_too(tmp_path):
+    g = LAYER.graph()
+    added = normal(*LAYER.expected().shape)
+    model = g.model(g.Add(LAYER.write(g), g.Constant(value=onnx.numpy_helper.from_array(added))))
+    options = {"location": "weights", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, "in.onnx", save_as_external_data=True, **options)
+    assert main(["in.onnx", "out.onnx"]) == 0
+    (tmp_path / "weights").unlink()
+    assert_computes(tmp_path / "out.onnx", LAYER.feed, LAYER.expected() + added)
+
+
+def test_a_model_in_the_cache_of_hugging_face(tmp_path):
+    save_with_external_weights()
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    for number, name in enumerate(["in.onnx", "weights"]):
+        (tmp_path / name).rename(f"blobs/{number}")
+        (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{number}")
+    assert main(["snapshot/in.onnx", "out.onnx"]) == 0
+    assert_computes(tmp_path / "out.onnx", LAYER.feed, LAYER.expected())
+
+
+def peak_mib(code):
+    report = "from deformkit_onnx._timing import _peak_bytes; print(_peak_bytes() >> 20)"
+    command = [sys.executable, "-c", f"{code}; {report}"]
+    return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
+
+
+@pytest.mark.parametrize(
+    ("mib", "is_external"), [(256, False), pytest.param(2304, True, marks=pytest.mark.large)]
+)
+def test_the_weights_are_never_all_in_memory(mib, is_external, tmp_path):
+    g = LAYER.graph()
+    total, rows = LAYER.write(g), g.input("rows", [1], onnx.TensorProto.INT64)
+    tables = [np.broadcast_to(np.float32(n), 2**23) for n in range(mib // 32)]
+    for table in tables:
+        total = g.Add(total, g.Gather(table, rows))
+    onnx.save(g.model(total), "in.onnx", save_as_external_data=is_external, location="weights")
+    rewrite = "from deformkit_onnx._command import main; main(['in.onnx', 'out.onnx'])"
+    assert peak_mib(rewrite) < 256
+    assert (tmp_path / "out.onnx.data").exists() == is_external
+    expected = LAYER.expected() + sum(range(len(tables)))
+    assert_computes(tmp_path / "out.onnx", LAYER.feed | {"rows": np.array([-1])}, expected)
+
+
+def test_a_weight_with_too_few_bytes(capsys, tmp_path):
+    model = LAYER.model()
+    weight = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    weight.raw_data = weight.raw_data[:-4]
+    onnx.save(model, "in.onnx")
+    assert_refused(capsys, tmp_path, f"the bytes of {weight.name} do not fit it")
+
+
+def test_private_nodes_that_stay_are_named(capsys):
+    g = LAYER.graph()
+    onnx.save(g.model(g.TRTBatchedNMS(LAYER.write(g), domain="mmdeploy")), "in.onnx")
+    assert main(["in.onnx", "out.onnx"]) == 0
+    assert "cannot load it, as it still has mmdeploy::TRTBatchedNMS" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kept", [0, 1, 2, 0.1, 0.5, 0.99, -6])

@@ -35,6 +35,13 @@ def of_transformers(value, sizes, locations, weights):
     return core(value, None, sizes, None, locations, weights, 64)
 
 
+def with_tensor_shapes(value, sizes, locations, weights):
+    sides = [torch.full((1,), side, dtype=torch.int64) for size in sizes for side in size]
+    return deformkit.multi_scale_deform_attn(
+        value, torch.cat(sides).view(-1, 2), locations, weights
+    )
+
+
 class Aggregation(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -52,6 +59,7 @@ def convolution(**options):
 MODELS = {
     "transformers": (lambda: Pyramid(of_transformers), "DeformAttention2"),
     "attention": (lambda: Pyramid(deformkit.multi_scale_deform_attn), "DeformAttention2"),
+    "attention of gathers": (lambda: Pyramid(with_tensor_shapes), "DeformAttention2"),
     "aggregation": (Aggregation, "DeformAttention1"),
     "convolution": (lambda: convolution(padding=(1, 2), dilation=(2, 1)), "DeformConv"),
     "strided convolution": (lambda: convolution(stride=2, padding=1), "DeformConv"),

@@ -4,7 +4,7 @@ import pytest
 
 import reference
 from deformkit_onnx import optimize
-from graphs import Graph, assert_computes, assert_left_alone, normal, op_types, run
+from graphs import Attention, Graph, assert_computes, assert_left_alone, normal, op_types, run
 
 
 def private_model(op_type, domain, feed, weights=(), dynamic=(), opset=11, **attributes):
@@ -91,6 +91,18 @@ def test_attention_over_levels_that_overlap_is_left_alone():
     inputs = (value, feed["shapes"], [0, 3], places, weights)
     model = g.model(g.MMCVMultiScaleDeformableAttention(*inputs, domain="mmdeploy"))
     assert_left_alone(model, "do not follow one another")
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["fixed", "dynamic"])
+def test_attention_of_private_samplers(is_dynamic):
+    options = {"domain": "mmdeploy", "interpolation_mode": 0, "padding_mode": 0, "align_corners": 0}
+    layer = Attention(is_dynamic=is_dynamic, opset=15, sampling=tuple(options.items()))
+    model = layer.model()
+    for node in model.graph.node:
+        node.op_type = node.op_type.replace("GridSample", "grid_sampler")
+    model = translated(model)
+    assert "GridSample" not in op_types(model)
+    assert_computes(model, layer.feed(), layer.expected(layer.feed()))
 
 
 @pytest.mark.parametrize("dynamic", [(), (0, 1, 2)], ids=["fixed", "dynamic"])

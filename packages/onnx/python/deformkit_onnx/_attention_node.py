@@ -12,14 +12,14 @@ for each level, so the number of levels ends the operator's name.
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from deformkit_onnx._graph import Builder, Operand
+from deformkit_onnx._graph import FIRST_OPSETS, Builder, Operand
 
 DOMAIN = "deformkit"
-# GridSample's first.
-OPSET = 16
+OPSET = FIRST_OPSETS["GridSample"]
 
 _HEAD = """
 <domain: "{domain}", opset_import: ["": {opset}]>
@@ -79,6 +79,12 @@ def definition(levels: int, opset: int) -> ir.Function:
     text = _HEAD.format(domain=DOMAIN, opset=max(opset, OPSET), count=levels, **lists)
     text += "".join(_LEVEL.format(n=n) for n in range(levels)) + _TAIL.format(**lists)
     return ir.serde.deserialize_function(onnx.parser.parse_function(text))
+
+
+def as_grid(build: Builder, locations: ir.Value) -> ir.Value:
+    """From 0..1 to -1..1. Far samples must stay finite in GridSample."""
+    two, one, far = (np.array(number, np.float32) for number in (2, 1, 3))
+    return build("Clip", build("Sub", build("Mul", locations, two), one), np.array(-far), far)
 
 
 def attention_node(

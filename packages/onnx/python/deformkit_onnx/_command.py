@@ -1,7 +1,6 @@
 """The command deformkit-onnx."""
 
 import argparse
-import itertools
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
@@ -11,7 +10,7 @@ from pathlib import Path
 from deformkit_onnx import _files
 from deformkit_onnx._errors import ModelError
 from deformkit_onnx._probe import Shape
-from deformkit_onnx._rewrite import Outcome, count_ready, rewrite
+from deformkit_onnx._rewrite import Outcome, count_ready, private_operators, rewrite
 from deformkit_onnx._timing import Feed, Timing, example_feed, time_in_turns
 
 
@@ -81,13 +80,14 @@ def _rewrite_file(arguments: argparse.Namespace) -> Feed:
     _files.require_writable(arguments.output, model, arguments.input)
     feed = example_feed(model, dict(arguments.shape)) if arguments.time else {}
     print(f"Looking for deformable layers among {len(model.graph):,} nodes", flush=True)
-    done = itertools.count(1)
-    outcomes = rewrite(model, lambda o, n: print(f"[{next(done)}/{n}] {_line(o)}", flush=True))
+    outcomes = rewrite(model, lambda o, done, n: print(f"[{done}/{n}] {_line(o)}", flush=True))
     print(_summary(outcomes), flush=True)
     _files.save(model, arguments.output)
     print(f"Wrote {arguments.output}, at opset {model.opset_imports.get('')}.")
     if ready := count_ready(model):
         print(f"deformkit_onnx.register gives our kernels to {ready} of its nodes.")
+    if others := private_operators(model):
+        print(f"A stock ONNX Runtime cannot load it, as it still has {', '.join(others)}.")
     return feed
 
 

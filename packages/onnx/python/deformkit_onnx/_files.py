@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from deformkit_onnx import _streaming
 from deformkit_onnx._errors import ModelError
 from deformkit_onnx._graph import op, operands
 from deformkit_onnx._sessions import first_line
@@ -26,7 +27,8 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    return [tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)]
+    """Those in other files than the model's own."""
+    return [tensor for tensor in _tensors(model) if type(tensor) is ir.ExternalTensor]
 
 
 def _require_sound_node(node: ir.Node, opset: int) -> None:
@@ -58,16 +60,42 @@ def from_proto(proto: onnx.ModelProto, name: str) -> ir.Model:
     return model
 
 
+def _locate_weights(model: ir.Model, path: Path, unread: dict[str, range]) -> None:
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        ir.external_data.set_base_dir(graph, path.absolute().parent)
+    real_path = path.resolve()
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        shape = ir.Shape(tensor.shape.numpy())
+        if span := unread.get(name):
+            if tensor.dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING) or (
+                len(span) != tensor.nbytes
+            ):
+                raise ModelError(f"{path} is not a valid model: the bytes of {name} do not fit it")
+            value.const_value = _streaming.UnreadWeight(
+                real_path, span.start, len(span), tensor.dtype, shape=shape, name=name
+            )
+        elif isinstance(tensor, ir.ExternalTensor):
+            # In Hugging Face's cache, the model and its weights are links into one other folder.
+            real = Path(os.path.realpath(tensor.path))
+            if real.parent == real_path.parent:
+                place = (real.name, tensor.offset, tensor.length, tensor.dtype)
+                value.const_value = ir.ExternalTensor(
+                    *place, shape=shape, name=name, base_dir=real.parent
+                )
+
+
 def load(path: Path) -> ir.Model:
-    """External weights stay in their files until they are written."""
+    """The weights stay in their files until they are written."""
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto, unread = _streaming.read(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
         raise ModelError(f"{path} is cut short, or is not an ONNX file") from error
     model = from_proto(proto, str(path))
-    ir.external_data.set_base_dir(model.graph, path.absolute().parent)
+    _locate_weights(model, path, unread)
     for tensor in external_tensors(model):
         weights = Path(tensor.path)
         if not weights.is_file():
@@ -100,14 +128,22 @@ def require_writable(path: Path, model: ir.Model, source: Path) -> None:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    """The files appear only once they are whole."""
+    """The files appear only once they are whole. It uses up `model`."""
     is_large = sum(tensor.nbytes for tensor in _tensors(model)) > _LARGEST_INLINE
-    weights = _weights_path(path).name if is_large or external_tensors(model) else None
     try:
         with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
             draft = Path(folder, path.name)
-            # Shape inference cannot read external tensors, so those that may be shapes stay inside.
-            ir.save(model, draft, "protobuf", weights, size_threshold_bytes=1024)
+            if is_large or external_tensors(model):
+                ir.save(
+                    model,
+                    draft,
+                    "protobuf",
+                    _weights_path(path).name,
+                    size_threshold_bytes=_streaming.SMALLEST_WEIGHT_BYTES,
+                    convert_attributes=True,
+                )
+            else:
+                _streaming.write(model, draft)
             if _weights_path(draft).exists():
                 os.replace(_weights_path(draft), _weights_path(path))
             os.replace(draft, path)

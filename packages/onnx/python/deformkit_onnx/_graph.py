@@ -12,6 +12,8 @@ SELECTIONS = frozenset({"Split", "Slice", "Gather"})
 # These move the elements of their first input, and compute nothing.
 MOVES = RESHAPES | SELECTIONS | {"Transpose"}
 SIZE_READERS = frozenset({"Shape", "Size"})
+# The first opsets of the operators that join a graph before its opset is raised.
+FIRST_OPSETS = {"GridSample": 16, "DeformConv": 19}
 
 
 class LeftAlone(Exception):

@@ -5,14 +5,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from deformkit_onnx._errors import ModelError
-from deformkit_onnx._graph import op
+from deformkit_onnx._graph import FIRST_OPSETS, op
 from deformkit_onnx._sessions import first_line
 
 # From before this one, the converter changes what some operators compute, such as Resize.
 OLDEST = 11
 # The converter reads axes and sizes, and has no use for larger tensors.
 _SMALL = 64
-# It passes over the nodes of other domains, and would not find DeformConv in an older opset.
+# It passes over the nodes of other domains, and would not find our new nodes in an older opset.
 _ASIDE = "deformkit.aside"
 
 
@@ -39,7 +39,7 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     old, start = model.graph, model.opset_imports[""]
     inputs = len(old.inputs)
     for node in old:
-        if op(node) == "DeformConv":
+        if FIRST_OPSETS.get(op(node), 1) > start:
             node.domain = _ASIDE
     old.opset_imports[_ASIDE] = 1
     proto, weights = _without_weights(model)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from deformkit_onnx._graph import SIZE_READERS, LeftAlone, op, operands
+from deformkit_onnx._graph import FIRST_OPSETS, SIZE_READERS, LeftAlone, op, operands
 
 Shape = tuple[int, ...]
 PartialShape = tuple[int | None, ...]
@@ -188,6 +188,4 @@ class Probe:
             if (sizes := _whole(inputs[0].shape[axes])) is not None:
                 result = sizes if op(node) == "Shape" else math.prod(sizes)
                 return (_Fact.of(np.array(result, np.int64)),)
-        # DeformConv joins a graph before the graph's opset is raised.
-        opset = max(self._opset, 19) if op(node) == "DeformConv" else self._opset
-        return _apply(_bare(node), opset, inputs)
+        return _apply(_bare(node), max(self._opset, FIRST_OPSETS.get(node.op_type, 1)), inputs)

@@ -1,6 +1,6 @@
 """Finds each deformable layer, proves its replacement, and puts that in its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -11,12 +11,13 @@ from onnx_ir.passes import common
 from deformkit_onnx._attention_node import DOMAIN
 from deformkit_onnx._graph import Builder, LeftAlone, op
 from deformkit_onnx._opset import OLDEST, raise_opset
-from deformkit_onnx._patterns import attention, gather_conv, grid_conv, private
+from deformkit_onnx._patterns import attention, gather_attention, gather_conv, grid_conv, private
 from deformkit_onnx._proof import Match, prove
 from deformkit_onnx._sessions import first_line
 from deformkit_onnx._sizes import Sizes
 
-_PATTERNS = (private, gather_conv, grid_conv, attention)
+# A translated node may be part of a layer that the second round finds.
+_ROUNDS = ((private,), (gather_conv, grid_conv, attention, gather_attention))
 
 
 class Outcome(NamedTuple):
@@ -28,8 +29,8 @@ class Outcome(NamedTuple):
     difference: float | None = None
 
 
-# Takes an outcome, and the number of layers that were found.
-Report = Callable[[Outcome, int], None]
+# Takes an outcome, and how many of the round's layers are done and were found.
+Report = Callable[[Outcome, int, int], None]
 
 
 def _name(node: ir.Node) -> str:
@@ -82,24 +83,17 @@ def _try_layer(
     return Outcome(_name(anchor), True, match.description, difference), match.opset
 
 
-def rewrite(model: ir.Model, report: Report = lambda outcome, count: None) -> list[Outcome]:
-    """Changes `model`."""
-    if "" not in model.opset_imports:
-        return []
-    common.InlinePass(criteria=lambda function: function.domain != DOMAIN)(model)
-    if model.ir_version < 4:
-        # Those versions had to list each initializer as an input, and still held it constant.
-        for value in [value for value in model.graph.inputs if value.is_initializer()]:
-            model.graph.inputs.remove(value)
-        model.ir_version = 4
+def _rewrite_round(
+    model: ir.Model, patterns: Sequence[ModuleType], report: Report
+) -> list[Outcome]:
     nodes = list(model.graph.all_nodes())
-    patterns = {anchor: pattern for pattern in _PATTERNS for anchor in pattern.find(nodes)}
+    found = {anchor: pattern for pattern in patterns for anchor in pattern.find(nodes)}
     sizes, opset, outcomes = Sizes(model), model.opset_imports[""], []
-    for anchor in filter(patterns.__contains__, nodes):
-        outcome, needed = _try_layer(model, patterns[anchor], anchor, sizes)
+    for anchor in filter(found.__contains__, nodes):
+        outcome, needed = _try_layer(model, found[anchor], anchor, sizes)
         opset = max(opset, needed)
         outcomes.append(outcome)
-        report(outcome, len(patterns))
+        report(outcome, len(outcomes), len(found))
 
     if any(outcome.is_replaced for outcome in outcomes):
         common.RemoveUnusedNodesPass()(model)
@@ -109,6 +103,24 @@ def rewrite(model: ir.Model, report: Report = lambda outcome, count: None) -> li
         least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], True)
         model.ir_version = max(model.ir_version, least)
     return outcomes
+
+
+def rewrite(model: ir.Model, report: Report = lambda outcome, done, count: None) -> list[Outcome]:
+    """Changes `model`."""
+    if "" not in model.opset_imports:
+        return []
+    common.InlinePass(criteria=lambda function: function.domain != DOMAIN)(model)
+    if model.ir_version < 4:
+        # Those versions had to list each initializer as an input, and still held it constant.
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+        model.ir_version = 4
+    return [outcome for patterns in _ROUNDS for outcome in _rewrite_round(model, patterns, report)]
+
+
+def private_operators(model: ir.Model) -> list[str]:
+    nodes = (node for node in model.graph.all_nodes() if node.domain in private.DOMAINS)
+    return sorted({f"{node.domain}::{node.op_type}" for node in nodes})
 
 
 def count_ready(model: ir.Model) -> int:

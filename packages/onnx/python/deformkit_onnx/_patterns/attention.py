@@ -29,7 +29,7 @@ from deformkit_onnx._graph import (
     sources,
 )
 from deformkit_onnx._probe import Probe, Shape
-from deformkit_onnx._proof import Match, Trial, positions
+from deformkit_onnx._proof import Draw, Match, Trial, positions
 from deformkit_onnx._sizes import Sizes, agreed, reshaped
 
 
@@ -40,7 +40,7 @@ class _Term(NamedTuple):
     weights: ir.Value
 
 
-class _Dimensions(NamedTuple):
+class Dimensions(NamedTuple):
     batch: int
     queries: int
     heads: int
@@ -109,7 +109,7 @@ def _common_source(values: Sequence[ir.Value], probe: Probe) -> ir.Value | None:
     return next((link for link in first if all(link in other for other in others)), None)
 
 
-def _dimensions(samplers: list[ir.Node], value: ir.Value, probe: Probe) -> _Dimensions:
+def _dimensions(samplers: list[ir.Node], value: ir.Value, probe: Probe) -> Dimensions:
     maps = [probe.shape(operands(sampler)[0]) for sampler in samplers]
     grids = [probe.shape(operands(sampler)[1]) for sampler in samplers]
     shape = probe.shape(value)
@@ -121,16 +121,19 @@ def _dimensions(samplers: list[ir.Node], value: ir.Value, probe: Probe) -> _Dime
     if not heads or images % heads or math.prod(shape) != images * pixels * channels:
         raise LeftAlone("its levels are not the parts of one channels-last tensor")
     levels, points = [found[2:] for found in maps], [grid[2] for grid in grids]
-    return _Dimensions(images // heads, grids[0][1], heads, channels, levels, points)
+    return Dimensions(images // heads, grids[0][1], heads, channels, levels, points)
 
 
-class _Cut:
+class Cut:
     """Turns the tensors around a layer into the operands of our node, at all probes at once."""
 
     def __init__(
-        self, build: Builder, probes: list[Probe], dimensions: list[_Dimensions], dtype: ir.DataType
+        self, build: Builder, probes: list[Probe], dimensions: list[Dimensions], dtype: ir.DataType
     ) -> None:
         self.build, self.probes, self.dimensions, self.dtype = build, probes, dimensions, dtype
+        if len({(d.heads, d.channels, *d.points) for d in dimensions}) > 1:
+            raise LeftAlone("its numbers of heads, channels or points are dynamic")
+        self.points = dimensions[0].points
         self.inputs: list[ir.Value] = []
 
     def take(self, value: ir.Value, targets: Sequence[Shape]) -> ir.Value:
@@ -178,6 +181,33 @@ class _Cut:
                 return self.build("Gather", target, [2 + axis])
         raise LeftAlone("the sizes of its levels are dynamic, and no Reshape states them")
 
+    def node(
+        self, value: ir.Value, levels: Operand, grid: ir.Value, weights: ir.Value, are_fixed: bool
+    ) -> ir.Value:
+        dimensions = self.dimensions
+        shapes = [(d.batch, sum(map(math.prod, d.levels)), d.heads, d.channels) for d in dimensions]
+        batch, queries, channels = agreed((*d[:2], d.heads * d.channels) for d in dimensions)
+        shape = (batch, queries, channels) if are_fixed else (None, None, channels)
+        inputs = (self.take(value, shapes), levels, grid, weights)
+        return attention_node(self.build, inputs, self.points, self.dtype, shape)
+
+    def match(
+        self,
+        output: ir.Value,
+        replacement: ir.Value,
+        draws: dict[ir.Value, Draw],
+        sizes: Sizes,
+        opset: int,
+    ) -> Match:
+        trials = [
+            Trial(probe, {v: probe.shape(v) for v in self.inputs}, draws, max(map(max, d.levels)))
+            for probe, d in zip(self.probes, self.dimensions, strict=True)
+            if sizes.can_run(probe)
+        ]
+        description = f"attention with {' + '.join(map(str, self.points))} points"
+        functions = [definition(len(self.points), opset)]
+        return Match(description, output, replacement, OPSET, functions, trials)
+
     def result(self, node: ir.Value, total: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The layer's output, and what takes its place."""
         shapes = [(d.batch, d.queries, d.heads * d.channels) for d in self.dimensions]
@@ -211,33 +241,15 @@ def match(reduction: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match
     if value is None:
         raise LeftAlone("its levels are not the parts of one channels-last tensor")
     dimensions = [_dimensions(samplers, value, probe) for probe in probes]
-    if len({(d.heads, d.channels, *d.points) for d in dimensions}) > 1:
-        raise LeftAlone("its numbers of heads, channels or points are dynamic")
-    points = dimensions[0].points
-    counts = iter(points)
+    cut = Cut(build, probes, dimensions, probes[0].dtype(total))
+    counts = iter(cut.points)
     term_points = [sum(next(counts) for _ in term.samplers) for term in terms]
 
-    cut = _Cut(build, probes, dimensions, probes[0].dtype(total))
-    grid = cut.per_point([operands(sampler)[1] for sampler in samplers], points, 2)
+    grid = cut.per_point([operands(sampler)[1] for sampler in samplers], cut.points, 2)
     draws = dict.fromkeys(cut.inputs, positions(1.1, 2))
     weights = cut.per_point([term.weights for term in terms], term_points)
-    value_shapes = [
-        (d.batch, sum(map(math.prod, d.levels)), d.heads, d.channels) for d in dimensions
-    ]
-    inputs = (
-        cut.take(value, value_shapes),
-        cut.level_sizes(samplers, sizes.are_fixed),
-        grid,
-        weights,
-    )
-    batch, queries, channels = agreed((*d[:2], d.heads * d.channels) for d in dimensions)
-    shape = (batch, queries, channels) if sizes.are_fixed else (None, None, channels)
-    output, replacement = cut.result(attention_node(build, inputs, points, cut.dtype, shape), total)
-    trials = [
-        Trial(probe, {v: probe.shape(v) for v in cut.inputs}, draws, max(map(max, d.levels)))
-        for probe, d in zip(probes, dimensions, strict=True)
-        if sizes.can_run(probe)
-    ]
-    description = f"attention with {' + '.join(map(str, points))} points"
-    functions = [definition(len(points), opset)]
-    return Match(description, output, replacement, OPSET, functions, trials, samplers)
+    level_sizes = cut.level_sizes(samplers, sizes.are_fixed)
+    node = cut.node(value, level_sizes, grid, weights, sizes.are_fixed)
+    found = cut.match(*cut.result(node, total), draws, sizes, opset)
+    found.samplers = samplers
+    return found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from deformkit_onnx._attention_node import OPSET, attention_node, definition
+from deformkit_onnx._attention_node import OPSET, as_grid, attention_node, definition
 from deformkit_onnx._graph import Builder, LeftAlone, operands
 from deformkit_onnx._patterns import window
 from deformkit_onnx._proof import Match
@@ -82,12 +82,6 @@ def _conv(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:
     return Match(window.describe(y, x), node.outputs[0], replacement, window.OPSET)
 
 
-def _as_grid(build: Builder, locations: ir.Value) -> ir.Value:
-    """From 0..1 to -1..1. Far samples must stay finite in GridSample."""
-    two, one, far = (np.array(number, np.float32) for number in (2, 1, 3))
-    return build("Clip", build("Sub", build("Mul", locations, two), one), np.array(-far), far)
-
-
 def _widened(build: Builder, sizes: Sizes, *values: ir.Value) -> list[ir.Value]:
     """In float16, a position from -1 to 1 would be rounded to a good part of a pixel."""
     return [build.cast(value, sizes.small[0].dtype(value), _FLOAT) for value in values]
@@ -108,7 +102,7 @@ def _attention(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match
     inputs = (
         pixels,
         build("Cast", shapes, to=int(ir.DataType.INT64)),
-        _as_grid(build, build("Reshape", places, [0, 0, heads, levels * points, 2])),
+        as_grid(build, build("Reshape", places, [0, 0, heads, levels * points, 2])),
         build("Reshape", scales, [0, 0, heads, levels * points]),
     )
     sums = attention_node(build, inputs, [points] * levels, _FLOAT, (None, None, heads * channels))
@@ -156,7 +150,7 @@ def _aggregation(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Mat
     inputs = (
         build("Reshape", pixels, [0, -1, groups, channels]),
         build("Gather", input_shape, np.array([[1, 2]], np.int64)),
-        _as_grid(build, build("Div", places, extent)),
+        as_grid(build, build("Div", places, extent)),
         build("Reshape", scales, [0, -1, groups, len(taps)]),
     )
     sums = attention_node(build, inputs, [len(taps)], _FLOAT, (None, None, groups * channels))
@@ -166,16 +160,42 @@ def _aggregation(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Mat
     return Match(description, node.outputs[0], replacement, OPSET, [definition(1, opset)])
 
 
+def _grid_sample(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:
+    """On a CPU, mmcv's attention is plain PyTorch, and mmdeploy writes its samples as this node."""
+
+    def chosen(name: str, *choices: int | str) -> int | str:
+        (index,) = _integers(node, name, 0, 1)
+        if index >= len(choices):
+            raise LeftAlone(f"its attribute {name} must be below {len(choices)}, but is {index}")
+        return choices[index]
+
+    input, grid = _inputs(node, 2)
+    if any(len(sizes.steady_shape(value)) not in (0, 4) for value in (input, grid)):
+        raise LeftAlone("it does not sample images")
+    linear, cubic = ("linear", "cubic") if opset >= 20 else ("bilinear", "bicubic")
+    replacement = build(
+        "GridSample",
+        input,
+        grid,
+        mode=chosen("interpolation_mode", linear, "nearest", cubic),
+        padding_mode=chosen("padding_mode", "zeros", "border", "reflection"),
+        align_corners=chosen("align_corners", 0, 1),
+    )
+    return Match("GridSample", node.outputs[0], replacement, OPSET)
+
+
+DOMAINS = ("mmcv", "mmdeploy")
 _TRANSLATIONS: dict[str, Callable[[ir.Node, Sizes, Builder, int], Match]] = {
     "MMCVDeformConv2d": _conv,
     "MMCVModulatedDeformConv2d": _conv,
     "MMCVMultiScaleDeformableAttention": _attention,
     "TRTDCNv3": _aggregation,
+    "grid_sampler": _grid_sample,
 }
 
 
 def find(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    return [n for n in nodes if n.domain in ("mmcv", "mmdeploy") and n.op_type in _TRANSLATIONS]
+    return [node for node in nodes if node.domain in DOMAINS and node.op_type in _TRANSLATIONS]
 
 
 def match(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit_onnx._graph import Builder, LeftAlone, op, operands, sole_reader
+from deformkit_onnx._graph import FIRST_OPSETS, Builder, LeftAlone, op, operands, sole_reader
 from deformkit_onnx._probe import Probe
 
-# DeformConv's first.
-OPSET = 19
+OPSET = FIRST_OPSETS["DeformConv"]
 
 
 class Axis(NamedTuple):
