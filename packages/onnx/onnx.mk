@@ -3,9 +3,11 @@
 ONNX := packages/onnx
 
 test: test-onnx
+# The manual's examples import it.
+test-python: install-onnx
 lint: lint-onnx
 wheels: $(PLATFORMS:%=onnx-wheel-%)
-check-all: test-onnx-large test-onnx-installs check-onnx-abi
+check-all: test-onnx-large test-onnx-mmcv test-onnx-installs check-onnx-abi
 
 .PHONY: install-onnx
 install-onnx: $(call packages,onnx) ## Build deformkit-onnx into the virtual environment
@@ -19,6 +21,13 @@ test-onnx: install-onnx install-for-tests ## Run the tests of deformkit-onnx
 	$(PYTEST) $(ONNX)/tests $(ARGS)
 test-onnx-large: install-onnx install-for-tests
 	$(BIN)/python -m pytest $(ONNX)/tests -m large $(ARGS)
+
+.PHONY: test-onnx-mmcv
+test-onnx-mmcv: $(call packages,onnx) $(MMCV_ENV)/.created ## Compare its translations with mmcv
+	rm -rf build/onnx-for-mmcv
+	$(PIP_INSTALL) --no-build-isolation --no-deps --target build/onnx-for-mmcv \
+	  -Cbuild-dir=$(CURDIR)/build/onnx -Ccmake.define.DEFORMKIT_WERROR=$(WERROR) $(ONNX)
+	PYTHONPATH=build/onnx-for-mmcv $(MMCV_ENV)/bin/python -m pytest $(ONNX)/tests/against_mmcv.py $(ARGS)
 
 # ruff, mypy and clang-format cover it with the rest of the tree.
 .PHONY: lint-onnx
@@ -43,13 +52,15 @@ test_onnx_install = $(PYTHON) -m venv --clear $(1) && $(1)/bin/pip install --qui
 .PHONY: test-onnx-installs
 test-onnx-installs: onnx-wheel-manylinux_2_28_x86_64 ## Install deformkit-onnx from its wheel and from git
 	$(call test_onnx_install,build/onnx-oldest,dist/onnx/*_x86_64.whl 'onnxruntime==1.25.*' 'onnx==1.21.*')
-	$(call test_onnx_install,build/onnx-from-git,'git+file://$(CURDIR)#subdirectory=$(ONNX)')
+	$(call test_onnx_install,build/onnx-from-git,'git+file://$(CURDIR)#subdirectory=$(ONNX)' rembg)
+	build/onnx-from-git/bin/python -m pytest $(ONNX)/tests/against_rembg.py $(ARGS)
 
 build/onnxruntime-cpp/.created:
-	$(call conda_create,$(@D)) --no-deps onnxruntime-cpp
+	$(call conda_create,$(@D)) onnxruntime-cpp
 	@touch $@
 
 .PHONY: check-onnx-abi
-check-onnx-abi: build/onnxruntime-cpp/.created ## Compare ort_abi.h with ONNX Runtime's own header
+check-onnx-abi: build/onnxruntime-cpp/.created install-onnx ## Check its library against ONNX Runtime's C++ package
 	$(CXX) -std=c++20 -fsyntax-only -Wno-ignored-attributes -I $(ONNX)/src \
 	  -isystem $(<D)/include/onnxruntime/core/session $(ONNX)/tests/abi_check.cpp
+	ONNXRUNTIME_ROOT=$(abspath $(<D)) $(BIN)/python -m pytest $(ONNX)/tests/against_cpp_host.py
