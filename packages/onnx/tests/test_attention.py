@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from deformkit_onnx import optimize
@@ -91,3 +92,21 @@ def test_samples_that_are_also_an_output_are_left_alone():
 def test_a_model_that_cannot_run_at_the_guessed_sizes_is_left_alone():
     layer = Attention(is_dynamic=True, edit=at("weights", lambda g, v: g.Reshape(v, [4, 1, 5, 6])))
     assert_left_alone(layer.model(), "with image as (2, 6, 256, 320)")
+
+
+def test_a_model_that_runs_at_one_size_is_rewritten_when_that_is_given():
+    layer = Attention(is_dynamic=True, edit=at("grid", lambda g, v: g.Reshape(v, [0, 5, 2, 6, 2])))
+    assert_left_alone(layer.model(), "give them by --shape")
+    model = optimize(layer.model(), shapes={n: a.shape for n, a in layer.feed(batch=1).items()})
+    assert "GridSample" not in op_types(model)
+    feed = layer.feed(3, (40, 50))
+    assert_computes(model, feed, layer.expected(feed))
+
+
+def test_a_grid_in_float64_is_narrowed():
+    layer = Attention(edit=at("grid", lambda g, v: g.Cast(v, to=onnx.TensorProto.DOUBLE)))
+    assert_computes(rewritten(layer), layer.feed(), layer.expected(layer.feed()))
+
+
+def test_a_layer_in_float64_is_left_alone():
+    assert_left_alone(Attention(dtype=np.float64).model(), "it is in double")

@@ -11,6 +11,7 @@ from deformkit_onnx import _files
 from deformkit_onnx._errors import ModelError
 from deformkit_onnx._probe import Shape
 from deformkit_onnx._rewrite import Outcome, count_ready, private_operators, rewrite
+from deformkit_onnx._sizes import require_fitting
 from deformkit_onnx._timing import Feed, Timing, example_feed, time_in_turns
 
 
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME=1,3,640,640",
-        help="the shape at which to time an input with dynamic sizes",
+        help="for an input with dynamic sizes, a shape at which the model runs, and is timed",
     )
     add("--version", action="version", version=metadata.version("deformkit-onnx"))
     return parser
@@ -78,9 +79,13 @@ def _summary(outcomes: list[Outcome]) -> str:
 def _rewrite_file(arguments: argparse.Namespace) -> Feed:
     model = _files.load(arguments.input)
     _files.require_writable(arguments.output, model, arguments.input)
-    feed = example_feed(model, dict(arguments.shape)) if arguments.time else {}
+    given = dict(arguments.shape)
+    require_fitting(model, given, "--shape")
+    feed = example_feed(model, given) if arguments.time else {}
     print(f"Looking for deformable layers among {len(model.graph):,} nodes", flush=True)
-    outcomes = rewrite(model, lambda o, done, n: print(f"[{done}/{n}] {_line(o)}", flush=True))
+    outcomes = rewrite(
+        model, given, lambda o, done, n: print(f"[{done}/{n}] {_line(o)}", flush=True)
+    )
     print(_summary(outcomes), flush=True)
     _files.save(model, arguments.output)
     print(f"Wrote {arguments.output}, at opset {model.opset_imports.get('')}.")

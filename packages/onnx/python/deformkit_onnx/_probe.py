@@ -114,7 +114,7 @@ class Probe:
         self._opset = opset
         guessed = ", ".join(f"{v.name} as {s}" for v, s in inputs.items() if s != declared_shape(v))
         self._advice = (
-            guessed and f" with {guessed}. If the model needs other sizes, fix them first"
+            guessed and f" with {guessed}. If the model needs other sizes, give them by --shape"
         )
         self._facts: dict[ir.Value, _Fact | None] = {
             value: _Fact(value.dtype, shape) for value, shape in inputs.items() if value.dtype

@@ -153,7 +153,10 @@ def evaluated(value: ir.Value, probe: Probe, opset: int) -> np.ndarray:
 
 def _difference(match: Match, trial: Trial, opset: int) -> float:
     for value in (*trial.shapes, match.output):
-        if (dtype := trial.probe.dtype(value)) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        dtype = trial.probe.dtype(value)
+        # PyTorch's older exporter leaves the positions of a float32 Deformable DETR in float64.
+        is_position = dtype == ir.DataType.DOUBLE and value in trial.draws
+        if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) and not is_position:
             raise LeftAlone(f"it is in {dtype.name.lower()}, and not in float32 or float16")
     nodes = _inner_nodes(match.output, trial.shapes, trial.probe)
     if unexpected := [node for node in nodes if not match.expects(node)]:

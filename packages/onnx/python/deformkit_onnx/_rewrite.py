@@ -14,7 +14,7 @@ from deformkit_onnx._opset import OLDEST, raise_opset
 from deformkit_onnx._patterns import attention, gather_attention, gather_conv, grid_conv, private
 from deformkit_onnx._proof import Match, prove
 from deformkit_onnx._sessions import first_line
-from deformkit_onnx._sizes import Sizes
+from deformkit_onnx._sizes import Given, Sizes
 
 # A translated node may be part of a layer that the second round finds.
 _ROUNDS = ((private,), (gather_conv, grid_conv, attention, gather_attention))
@@ -46,7 +46,7 @@ def _put_in_place(model: ir.Model, match: Match, build: Builder, sizes: Sizes) -
     # A runtime fuses the nodes that follow only if it knows the shape. Exporters guess that of a
     # private node, which no runtime has ever checked.
     shape = sizes.general.partial_shape(new)
-    new.dtype = sizes.small[0].dtype(new) if old.dtype is None else old.dtype
+    new.dtype = sizes.dtype(new) if old.dtype is None else old.dtype
     if old.is_graph_output() or (old.shape is not None and match.trials):
         new.shape = old.shape
     elif new.shape is None and shape is not None:
@@ -73,7 +73,7 @@ def _try_layer(
             )
         match: Match = pattern.match(anchor, sizes, build, opset)
         difference = prove(match, opset)
-        sizes.small[0].dtype(match.output if match.output.dtype else match.replacement)
+        sizes.dtype(match.output if match.output.dtype else match.replacement)
     except (LeftAlone, ArithmeticError, LookupError, TypeError, ValueError) as error:
         # The others come from nodes whose ranks, attributes or constants are not valid.
         reason = "" if isinstance(error, LeftAlone) else "its nodes do not fit together: "
@@ -84,11 +84,11 @@ def _try_layer(
 
 
 def _rewrite_round(
-    model: ir.Model, patterns: Sequence[ModuleType], report: Report
+    model: ir.Model, patterns: Sequence[ModuleType], given: Given, report: Report
 ) -> list[Outcome]:
     nodes = list(model.graph.all_nodes())
     found = {anchor: pattern for pattern in patterns for anchor in pattern.find(nodes)}
-    sizes, opset, outcomes = Sizes(model), model.opset_imports[""], []
+    sizes, opset, outcomes = Sizes(model, given), model.opset_imports[""], []
     for anchor in filter(found.__contains__, nodes):
         outcome, needed = _try_layer(model, found[anchor], anchor, sizes)
         opset = max(opset, needed)
@@ -105,7 +105,9 @@ def _rewrite_round(
     return outcomes
 
 
-def rewrite(model: ir.Model, report: Report = lambda outcome, done, count: None) -> list[Outcome]:
+def rewrite(
+    model: ir.Model, given: Given | None = None, report: Report = lambda outcome, done, count: None
+) -> list[Outcome]:
     """Changes `model`."""
     if "" not in model.opset_imports:
         return []
@@ -115,7 +117,8 @@ def rewrite(model: ir.Model, report: Report = lambda outcome, done, count: None)
         for value in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(value)
         model.ir_version = 4
-    return [outcome for patterns in _ROUNDS for outcome in _rewrite_round(model, patterns, report)]
+    rounds = [_rewrite_round(model, patterns, given or {}, report) for patterns in _ROUNDS]
+    return [outcome for outcomes in rounds for outcome in outcomes]
 
 
 def private_operators(model: ir.Model) -> list[str]:

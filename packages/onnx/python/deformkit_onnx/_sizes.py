@@ -1,10 +1,11 @@
 """The sizes of the inputs at which a model with dynamic sizes is examined."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from deformkit_onnx._errors import ModelError
 from deformkit_onnx._graph import Builder, LeftAlone
 from deformkit_onnx._probe import PartialShape, Probe, Shape, declared_shape
 
@@ -29,7 +30,29 @@ def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not value.is_initializer()]
 
 
-def _guessed_shapes(graph: ir.Graph, guess: Guess) -> dict[ir.Value, Shape]:
+# Shapes of the inputs, by name, at which the user knows that the model runs.
+Given = Mapping[str, Shape]
+
+
+def require_fitting(model: ir.Model, given: Given, argument: str) -> None:
+    inputs = {str(value.name): value for value in fed_inputs(model.graph)}
+    for name, shape in given.items():
+        if name not in inputs:
+            raise ModelError(f"{argument} names {name}, but the inputs are {', '.join(inputs)}")
+        declared = declared_shape(inputs[name])
+        fits = declared is None or (
+            len(declared) == len(shape)
+            and all(fixed in (None, size) for fixed, size in zip(declared, shape, strict=True))
+        )
+        if not fits or min(shape, default=1) < 1:
+            raise ModelError(
+                f"{argument} gives {name} the shape {list(shape)}, but it has {inputs[name].shape}"
+            )
+
+
+def _guessed_shapes(
+    graph: ir.Graph, guess: Guess, given: Given, scale: int = 1
+) -> dict[ir.Value, Shape]:
     named: dict[str, int] = {}
 
     def size(value: ir.Value, shape: ir.Shape, axis: int) -> int:
@@ -38,6 +61,8 @@ def _guessed_shapes(graph: ir.Graph, guess: Guess) -> dict[ir.Value, Shape]:
             return dim
         if axis == 0:
             wanted = guess.batch
+        elif value.name in given:
+            return given[value.name][axis] * scale
         elif len(shape) == 2:
             wanted = guess.tokens
         elif len(shape) == 4 and axis == 1 and isinstance(shape[3], ir.SymbolicDim):
@@ -62,32 +87,44 @@ def agreed(shapes: Iterable[PartialShape]) -> PartialShape:
 class Sizes:
     """A model's probes. With fixed sizes there is only one."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, given: Given) -> None:
         graph, opset = model.graph, model.opset_imports[""]
         shapes = map(declared_shape, fed_inputs(graph))
         self.are_fixed = all(shape is not None and None not in shape for shape in shapes)
         # What this one knows holds at every size.
         self.general = Probe(opset, {})
         guesses = () if self.are_fixed else (*_SMALL, *_ODD, _HUGE)
-        self._guessed = [Probe(opset, _guessed_shapes(graph, guess)) for guess in guesses]
+        self._guessed = [Probe(opset, _guessed_shapes(graph, guess, {})) for guess in guesses]
+        # Exporters also write files that claim dynamic sizes, and run only at some.
+        self._given: list[Probe] = []
+        if any(given.values()) and not self.are_fixed:
+            batch = next(shape[0] for shape in given.values() if shape)
+            self._given = [
+                Probe(opset, _guessed_shapes(graph, _SMALL[0]._replace(batch=count), given, scale))
+                for count, scale in ((batch, 1), (2 if batch == 1 else 1, 1), (batch, 2))
+            ]
 
     @property
     def every(self) -> list[Probe]:
-        return [self.general, *self._guessed]
+        return [self.general, *self._given, *self._guessed]
 
-    @property
-    def small(self) -> list[Probe]:
-        return self._guessed[: len(_SMALL)] or [self.general]
+    def dtype(self, value: ir.Value) -> ir.DataType:
+        return (self._given or self._guessed or [self.general])[0].dtype(value)
 
     def reaching(self, value: ir.Value) -> list[Probe]:
-        """The probes at whose sizes the model gets as far as `value`. The small ones must."""
-        for probe in self.small:
+        """The probes at whose sizes the model gets as far as `value`. The small ones must, or else
+        that of the given shapes.
+        """
+        probes, needed = self._guessed or [self.general], len(_SMALL)
+        if self._given and not all(probe.knows(value) for probe in probes[:needed]):
+            probes, needed = self._given + probes, 1
+        for probe in probes[:needed]:
             probe.shape(value)
-        return self.small + [probe for probe in self._guessed[len(_SMALL) :] if probe.knows(value)]
+        return [probe for probe in probes if probe.knows(value)]
 
     def can_run(self, probe: Probe) -> bool:
-        """A layer is run at three sizes at most."""
-        return probe not in self._guessed[-2:]
+        """At the others, only shapes are worked out."""
+        return probe not in (*self._guessed[-2:], *self._given[-1:])
 
     def steady_shape(self, value: ir.Value) -> PartialShape:
         """The sizes of `value` that are the same wherever they are known."""

@@ -15,9 +15,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from deformkit_onnx._errors import ModelError
-from deformkit_onnx._probe import Shape, declared_shape
+from deformkit_onnx._probe import declared_shape
 from deformkit_onnx._sessions import cpu_session, first_line
-from deformkit_onnx._sizes import fed_inputs
+from deformkit_onnx._sizes import Given, fed_inputs
 
 Feed = dict[str, np.ndarray]
 
@@ -27,25 +27,17 @@ class Timing(NamedTuple):
     peak_bytes: int
 
 
-def example_feed(model: ir.Model, shapes: dict[str, Shape]) -> Feed:
+def example_feed(model: ir.Model, given: Given) -> Feed:
     """Real inputs are random, and the others are ones, which suit masks and token numbers alike."""
-    inputs = {str(value.name): value for value in fed_inputs(model.graph)}
-    if unknown := shapes.keys() - inputs.keys():
-        raise ModelError(f"--shape names {min(unknown)}, but the inputs are {', '.join(inputs)}")
     random, feed = np.random.default_rng(0), {}
-    for name, value in inputs.items():
-        declared = declared_shape(value)
-        shape = shapes.get(name, declared)
+    for value in fed_inputs(model.graph):
+        name = str(value.name)
+        shape = given.get(name, declared_shape(value))
         sizes = [size for size in shape or () if size is not None]
         if value.dtype is None or shape is None or len(sizes) < len(shape):
             raise ModelError(
                 f"{name} has the shape {value.shape}: to time it, add --shape {name}=..."
             )
-        if declared is not None and (
-            len(declared) != len(sizes)
-            or any(fixed not in (None, size) for fixed, size in zip(declared, sizes, strict=True))
-        ):
-            raise ModelError(f"--shape gives {name} the shape {sizes}, but it has {value.shape}")
         is_real = value.dtype.is_floating_point()
         elements = random.standard_normal(sizes, np.float32) if is_real else np.ones(sizes, np.int8)
         feed[name] = np.asarray(elements).astype(value.dtype.numpy())

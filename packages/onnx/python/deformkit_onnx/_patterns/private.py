@@ -84,7 +84,7 @@ def _conv(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:
 
 def _widened(build: Builder, sizes: Sizes, *values: ir.Value) -> list[ir.Value]:
     """In float16, a position from -1 to 1 would be rounded to a good part of a pixel."""
-    return [build.cast(value, sizes.small[0].dtype(value), _FLOAT) for value in values]
+    return [build.cast(value, sizes.dtype(value), _FLOAT) for value in values]
 
 
 def _attention(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:
@@ -97,7 +97,7 @@ def _attention(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match
             areas = sides.reshape(-1, 2).prod(1)
             if first.tolist() != (areas.cumsum() - areas).tolist():
                 raise LeftAlone("its levels do not follow one another in the value")
-    dtype = sizes.small[0].dtype(value)
+    dtype = sizes.dtype(value)
     pixels, places, scales = _widened(build, sizes, value, locations, weights)
     inputs = (
         pixels,
@@ -132,7 +132,7 @@ def _aggregation(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Mat
     centre = dilation * (kernel - 1) // 2
     anchors = centre - padding + scale * (taps * dilation - centre) + 0.5
 
-    dtype = sizes.small[0].dtype(input)
+    dtype = sizes.dtype(input)
     pixels, shifts, scales = _widened(build, sizes, input, offset, mask)
     input_shape, offset_shape = build("Shape", input), build("Shape", offset)
 
