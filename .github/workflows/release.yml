@@ -33,6 +33,10 @@ jobs:
         with:
           name: dist
           path: dist/deformkit-*
+      - uses: actions/upload-artifact@v4
+        with:
+          name: onnx
+          path: dist/onnx/*.whl
 
   test:
     needs: build
@@ -61,8 +65,30 @@ jobs:
       - run: python -m deformkit doctor
       - run: python -m pytest @tests/packaging/wheel_tests.txt
 
+  test-onnx:
+    needs: build
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, windows-2025, macos-15]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@v5
+        with:
+          name: onnx
+          path: dist
+      - run: python -m pip install --no-index --no-deps --find-links dist deformkit-onnx
+      - run: python -m pip install deformkit-onnx pytest
+      - run: python -m pytest packages/onnx/tests --ignore packages/onnx/tests/test_exports.py
+
   publish:
-    needs: test
+    needs: [test, test-onnx]
     if: github.event_name == 'push'
     runs-on: ubuntu-24.04
     environment: pypi
@@ -71,6 +97,6 @@ jobs:
     steps:
       - uses: actions/download-artifact@v5
         with:
-          name: dist
           path: dist
+          merge-multiple: true
       - uses: pypa/gh-action-pypi-publish@release/v1

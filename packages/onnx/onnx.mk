@@ -7,7 +7,7 @@ test: test-onnx
 test-python: install-onnx
 lint: lint-onnx
 wheels: $(PLATFORMS:%=onnx-wheel-%)
-check-all: test-onnx-large test-onnx-mmcv test-onnx-installs check-onnx-abi
+check-all: test-onnx-large test-onnx-exporters test-onnx-installs check-onnx-abi
 
 .PHONY: install-onnx
 install-onnx: $(call packages,onnx) ## Build deformkit-onnx into the virtual environment
@@ -22,12 +22,15 @@ test-onnx: install-onnx install-for-tests ## Run the tests of deformkit-onnx
 test-onnx-large: install-onnx install-for-tests
 	$(BIN)/python -m pytest $(ONNX)/tests -m large $(ARGS)
 
-.PHONY: test-onnx-mmcv
-test-onnx-mmcv: $(call packages,onnx) $(MMCV_ENV)/.created ## Compare its translations with mmcv
-	rm -rf build/onnx-for-mmcv
-	$(PIP_INSTALL) --no-build-isolation --no-deps --target build/onnx-for-mmcv \
+.PHONY: test-onnx-exporters
+test-onnx-exporters: $(call packages,onnx) $(MMCV_ENV)/.created ## Rewrite what other libraries export
+	rm -rf build/onnx-exporters
+	$(PIP_INSTALL) --no-build-isolation --no-deps --target build/onnx-exporters \
 	  -Cbuild-dir=$(CURDIR)/build/onnx -Ccmake.define.DEFORMKIT_WERROR=$(WERROR) $(ONNX)
-	PYTHONPATH=build/onnx-for-mmcv $(MMCV_ENV)/bin/python -m pytest $(ONNX)/tests/against_mmcv.py $(ARGS)
+	$(PIP_INSTALL) --no-deps --target build/onnx-exporters \
+	  deform-conv2d-onnx-exporter onnxconverter-common onnxslim colorama
+	PYTHONPATH=build/onnx-exporters $(MMCV_ENV)/bin/python -m pytest \
+	  $(ONNX)/tests/against_mmcv.py $(ONNX)/tests/against_gather_exporter.py $(ARGS)
 
 # ruff, mypy and clang-format cover it with the rest of the tree.
 .PHONY: lint-onnx

@@ -1,4 +1,4 @@
-"""Files that the real mmcv exports, against its own kernels. `make test-onnx-mmcv` runs this."""
+"""Files that mmcv exports, against its own kernels. `make test-onnx-exporters` runs this."""
 
 import io
 
