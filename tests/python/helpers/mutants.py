@@ -5,11 +5,12 @@ import copy
 import importlib.util
 import inspect
 import random
+import sys
 import warnings
 
 import deformkit
 from deformkit.compat._patches.changes import Changes, Record
-from deformkit.compat._patches.handle import _load_rule
+from deformkit.compat._patches.handle import _load_rule, _run
 from deformkit.compat._patches.table import rule_for
 
 _SWAPS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult}
@@ -108,9 +109,10 @@ def _is_switched(module, name, source, file):
     file.write_text(source)
     twin = importlib.util.module_from_spec(importlib.util.spec_from_file_location(module, file))
     twin.__package__, record = module.rpartition(".")[0], Record()
-    twin.__loader__.exec_module(twin)
+    rule = _load_rule(rule_for(module, sys.modules[module].__file__))
+    _run(twin, twin.__loader__, rule)
     with record.undo:
-        Changes(twin, record, set()).carry_out(_load_rule(rule_for(module, str(file))))
+        Changes(twin, record, set()).carry_out(rule)
     assert (f"{module}: {name}" in record.switched) != (f"{module}.{name}" in record.left_alone)
     return f"{module}: {name}" in record.switched
 

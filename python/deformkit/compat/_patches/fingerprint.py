@@ -7,6 +7,7 @@ function's own name. It is the same under every release of Python and PyTorch.
 
 import ast
 import builtins
+import functools
 import hashlib
 import sys
 from collections.abc import Container, Mapping
@@ -17,6 +18,7 @@ from deformkit.compat._patches.source import definition
 from deformkit.compat._patches.switches import ApplySwitch, unswitched
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "torchvision", "typing_extensions"}
+_CACHED = type(functools.cache(len))
 _WITHOUT_EFFECT = {"annotation", "ctx", "kind", "msg", "returns", "type_comment"}
 
 
@@ -25,6 +27,16 @@ def _is_from_library(value: Any) -> bool:
     is_python = isinstance(value, FunctionType)
     home = value.__globals__.get("__name__") if is_python else getattr(value, "__module__", None)
     return str(home).partition(".")[0] in _LIBRARIES
+
+
+def _undecorated(value: Any) -> tuple[Any, int]:
+    """The project's function below libraries' decorators, and how many of those there are."""
+    inner, wrappers = value, 0
+    while type(inner) is _CACHED or (type(inner) is FunctionType and _is_from_library(inner)):
+        if not hasattr(inner, "__wrapped__"):
+            break
+        inner, wrappers = inner.__wrapped__, wrappers + 1
+    return (value, 0) if _is_from_library(inner) else (inner, wrappers)
 
 
 def _dotted_name(node: Any) -> list[str]:
@@ -98,7 +110,9 @@ class Version:
         parts = [(n, self._value(self._read(members, n))) for n in sorted({*methods, "symbolic"})]
         return f"class({[self._value(base) for base in owner.__bases__]}, {parts})"
 
-    def _function(self, function: FunctionType, is_decorated: bool = True) -> str:
+    def _function(
+        self, function: FunctionType, wrappers: int = 0, is_decorated: bool = True
+    ) -> str:
         code, names = unswitched(function).__code__, function.__globals__
         if (node := definition(code, names)) is None or code.co_freevars not in (
             (),
@@ -106,6 +120,9 @@ class Version:
         ):
             self.has_source = False
             return "unknown"
+        # Decorators count through the syntax tree, which lacks one that was applied later.
+        if wrappers > sum(ast.unparse(line) != "staticmethod" for line in node.decorator_list):
+            return "wrapped"
         paths = (path for part in ast.walk(node) if len(path := _dotted_name(part)) > 1)
         extensions = {path[0] for path in paths if len(path) == 2 and path[1] in self._kernel_names}
         scope = (names, _imported_libraries(node), _local_names(node), extensions)
@@ -118,9 +135,7 @@ class Version:
             return repr(value)
         if isinstance(value, staticmethod):
             value = value.__func__
-        # A decorator of PyTorch's is in the syntax tree of the function below it.
-        while _is_from_library(value) and not _is_from_library(getattr(value, "__wrapped__", len)):
-            value = value.__wrapped__
+        value, wrappers = _undecorated(value)
         if _is_from_library(value) or isinstance(value, ModuleType):
             return f"library({getattr(value, '__name__', None) or value})"
         if not isinstance(value, (type, FunctionType)):
@@ -128,7 +143,7 @@ class Version:
         if value in self._seen:
             return f"again({self._seen.index(value)})"
         self._seen.append(value)
-        return self._class(value) if isinstance(value, type) else self._function(value)
+        return self._class(value) if isinstance(value, type) else self._function(value, wrappers)
 
     def _global(self, path: list[str], names: dict[str, Any]) -> str:
         value, rest = self._read(names, path[0]), path[1:]

@@ -12,6 +12,7 @@ import callers
 import deformkit
 from callers import LEVELS, STARTS, attention_inputs
 from compat_support import assert_same, our_operators, results
+from deformkit.compat._patches.fingerprint import Version
 from support import run_python
 
 ATTENTION, EXTENSION = ["multi_scale_deform_attn"], "MultiScaleDeformableAttention"
@@ -269,6 +270,40 @@ def test_an_edited_autograd_function_runs_around_our_kernels(edit, is_compiled, 
         attend = importlib.import_module(MODULE).attend
     assert operators(attend, **THROUGH_APPLY) == ATTENTION
     assert_same(outcome(attend, **THROUGH_APPLY), expected)
+
+
+DECORATED = """
+    import functools, torch
+
+    @functools.lru_cache
+    def scale():
+        return 1
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        @torch.no_grad()
+        def backward(ctx, grad):
+            return scale() * grad
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("return 1", "return 2"),
+        ("* grad", "* -grad"),
+        ("@torch.no_grad()", "@torch.enable_grad()"),
+        ("    class Function", "    scale = torch.no_grad()(scale)\n    class Function"),
+    ],
+)
+def test_an_edit_shows_through_any_decorators(edit, tree):
+    sources = {"first": DECORATED, "same": DECORATED, "edited": DECORATED.replace(*edit)}
+    first, same, edited = (
+        Version(tree.load(name, source).Function, ()).fingerprint
+        for name, source in sources.items()
+    )
+    assert first == same != edited
 
 
 @pytest.mark.parametrize("name", ["backward", "kernel"])
