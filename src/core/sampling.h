@@ -46,21 +46,25 @@ DEFORMKIT_INLINE constexpr float edge_fraction(bool edge_gradient) {
   return edge_gradient ? -1.0F : 0.0F;
 }
 
+// A distance that no image reaches.
+template <class Real, class Index>
+inline constexpr Real kFarOff = static_cast<Real>(Index{1} << (8 * sizeof(Index) - 2));
+
 // Locates `base + offset` in an image of `size`. The two are never added in floating point, so the
 // fraction is as exact at x = 10^9 as at x = 0. `Index` must hold |base| and size with two bits to
 // spare. `edge` is from edge_fraction().
 template <int Rank, class Real, class Index>
 DEFORMKIT_INLINE Sample<Rank, Real, Index> locate(const Index (&base)[Rank],
                                                   const Real (&offset)[Rank],
-                                                  const Index (&size)[Rank], float edge) {
-  constexpr Real kFar = static_cast<Real>(Index{1} << (8 * sizeof(Index) - 2));
+                                                  const Index (&size)[Rank], float edge,
+                                                  Real far_off = kFarOff<Real, Index>) {
   Sample<Rank, Real, Index> sample;
   Real presence = 1;
   DEFORMKIT_UNROLL
   for (int axis = 0; axis < Rank; ++axis) {
     // NaN and infinities fail the comparisons, and become a distance that no image reaches.
-    Real bounded = offset[axis] > -kFar ? offset[axis] : -kFar;
-    bounded = bounded < kFar ? bounded : -kFar;
+    Real bounded = offset[axis] > -far_off ? offset[axis] : -far_off;
+    bounded = bounded < far_off ? bounded : -far_off;
     const Index whole = round_down<Index>(bounded);
     sample.cell[axis] = base[axis] + whole;
     sample.fraction[axis] = bounded - static_cast<Real>(whole);

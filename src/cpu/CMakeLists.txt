@@ -19,7 +19,8 @@ target_sources(deformkit PRIVATE
   simple.cpp)
 
 set(kernel_sources conv/kernels/backward_tile.cpp conv/kernels/forward_tile.cpp
-                   conv/kernels/tasks.cpp conv/kernels/transfer.cpp gather/kernels/tasks.cpp)
+                   conv/kernels/prefetcher.cpp conv/kernels/tasks.cpp conv/kernels/transfer.cpp
+                   gather/kernels/tasks.cpp)
 
 foreach(route dense depthwise lanewise pixel unpacked)
   target_sources(deformkit PRIVATE conv/${route}/plan.cpp)

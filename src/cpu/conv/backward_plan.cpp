@@ -187,7 +187,8 @@ void consider_splits(BackwardPlan plan, BestPlan& best) {
 
 BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
                            const Machine& machine, std::optional<Route> route) {
-  BackwardPlan plan{planning::start(shape, machine, Pass::kBackward, route), wanted};
+  BackwardPlan plan{
+      planning::start({shape, machine, Weight::kVariable, Pass::kBackward, wanted}, route)};
   BestPlan best(scratch_allowance(plan));
   const Slice largest = plan.channels.slice(0);
   const bool across = plan.channels.across_groups();

@@ -4,13 +4,15 @@
 
 namespace deformkit::cpu {
 
-ChannelLayout::ChannelLayout(const ConvShape& shape, Blocking blocking, int64_t slice_lanes)
+ChannelLayout::ChannelLayout(const ConvShape& shape, Blocking blocking, int64_t slice_lanes,
+                             int64_t run_lanes)
     : blocking_(blocking), taps_(shape.taps()) {
   if (blocking == Blocking::kAcrossGroups) {
     channel_step_ = shape.group_inputs();
     unit_lanes_ = shape.offset_group_channels() / channel_step_;
   } else {
     unit_lanes_ = std::gcd(shape.group_inputs(), shape.offset_group_channels());
+    if (unit_lanes_ % run_lanes == 0) unit_lanes_ = run_lanes;
     const int64_t group_units = quotient(shape.group_inputs(), unit_lanes_);
     slice_units_ = larger(smaller(slice_lanes / unit_lanes_, group_units), 1);
     while (modulo(group_units, slice_units_) != 0) --slice_units_;

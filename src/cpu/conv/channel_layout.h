@@ -8,6 +8,7 @@
 // their number, and are never split between two panels.
 #pragma once
 
+#include "core/checks.h"
 #include "core/conv_shape.h"
 
 namespace deformkit::cpu {
@@ -100,7 +101,9 @@ class ChannelLayout {
 
   // Slices hold at most `slice_lanes` channels or, across groups, that many groups. It is a power
   // of two, at least 4. Blocks across groups need every weight group to lie in one offset group.
-  ChannelLayout(const ConvShape& shape, Blocking blocking, int64_t slice_lanes);
+  // Within a group, runs are cut to `run_lanes` if that divides them.
+  ChannelLayout(const ConvShape& shape, Blocking blocking, int64_t slice_lanes,
+                int64_t run_lanes = kSizeLimit);
 
   Blocking blocking() const { return blocking_; }
   DEFORMKIT_INLINE bool across_groups() const { return blocking_ == Blocking::kAcrossGroups; }

@@ -50,6 +50,7 @@ struct ConvPlan {
   // A constant weight is packed when the plan is made, and has no region in the workspace.
   Weight weight = Weight::kVariable;
   Pass pass = Pass::kForward;
+  WantedGradients wanted;  // By a backward pass.
   Route route = Route::kDense;
   Packing packing = Packing::kByDepth;
   ChannelLayout channels;
@@ -66,6 +67,7 @@ struct ConvPlan {
   bool bf16_dot = false;  // Whether the products multiply pairs of bfloat16.
   // Whether the weights are too large to stay in L2 between tiles, and so are prefetched.
   bool prefetches_weights = false;
+  bool prefetches = false;  // Whether the multiply fetches what the next panel needs.
   // Whether every coordinate and staged position fits 32 bits, with room to add an offset.
   bool int32_indices = false;
 
@@ -105,6 +107,7 @@ struct ConvPlan {
     return modulo(channel, shape.group_inputs()) == 0;
   }
 
+  DEFORMKIT_INLINE bool wants_coordinates() const { return wanted.offset || wanted.mask; }
   DEFORMKIT_INLINE bool packs_by_depth() const { return packing == Packing::kByDepth; }
 
   // Where a slice's weights start, in either packed layout (see kernels/weights.h).
@@ -179,7 +182,6 @@ class ForwardTasks {
 // The tasks advance in *rounds*. In one round each takes a bounded number of its pixels, and then
 // the lists are applied and the partial sums added. That bounds the memory of both.
 struct BackwardPlan : ConvPlan {
-  WantedGradients wanted;
   int64_t part_slices = 1;
   int64_t bands = 1;
   int64_t round_pixels = 0;
@@ -204,7 +206,6 @@ struct BackwardPlan : ConvPlan {
     return sized_part(channels.slices(), part_slices, part);
   }
   DEFORMKIT_INLINE int64_t tasks() const { return parts() * bands; }
-  DEFORMKIT_INLINE bool wants_coordinates() const { return wanted.offset || wanted.mask; }
   DEFORMKIT_INLINE bool reads_input() const { return wants_coordinates() || wanted.weight; }
   DEFORMKIT_INLINE bool reads_weight() const { return wants_coordinates() || wanted.input; }
 };

@@ -51,11 +51,11 @@ const RouteRules& rules_of(Route route) {
   return *kRules[static_cast<int>(route)];
 }
 
-ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
-               std::optional<Route> forced, Weight weight) {
-  const double work = pass == Pass::kForward ? 1 : 3;
-  const int64_t plane_sets = pass == Pass::kForward ? 1 : 2;
-  ConvPlan plan{.shape = shape, .machine = machine, .weight = weight, .pass = pass};
+ConvPlan start(ConvPlan plan, std::optional<Route> forced) {
+  const ConvShape& shape = plan.shape;
+  const Machine& machine = plan.machine;
+  const double work = plan.pass == Pass::kForward ? 1 : 3;
+  const int64_t plane_sets = plan.pass == Pass::kForward ? 1 : 2;
   plan.real_bytes = shape.dtype == DType::kFloat64 ? 8 : 4;
   plan.lanes = vector_bytes(machine.isa) / plan.real_bytes;
   plan.microtile_lanes = plan.lanes * microtile_vectors(machine.isa);
@@ -76,6 +76,8 @@ ConvPlan start(const ConvShape& shape, const Machine& machine, Pass pass,
   plan.bf16_dot = can_pair(plan) && plan.packs_by_depth();
   plan.prefetches_weights = plan.forward_weight_elements() > 2 * machine.l2_bytes / plan.real_bytes;
   plan.int32_indices = fits_int32(plan);
+  // Only a dense product runs long enough to hide the fetches.
+  plan.prefetches = plan.packs_by_depth() && batch_pixels(shape) > 8 * kTileUnit;
   // Two thirds of L1: the other operand and the sums pass through the rest.
   const int64_t step_bytes = plan.microtile_lanes * plan.real_bytes / (plan.bf16_dot ? 2 : 1);
   plan.depth_block =

@@ -21,6 +21,7 @@
 #endif
 
 #define DEFORMKIT_NOINLINE __attribute__((noinline))
+#define DEFORMKIT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -135,17 +136,14 @@ DEFORMKIT_INLINE V add_runs(V a, V b) {
   return interleave<Run, false>(a, b) + interleave<Run, true>(a, b);
 }
 
-// Lane i of the result is the sum of the lanes of rows[i]. Overwrites `rows`.
-template <class V, int Lanes, int Run = Lanes / 2>
-DEFORMKIT_INLINE V sum_each(V (&rows)[Lanes]) {
-  if constexpr (Run == 0) {
-    return rows[0];
-  } else {
+// Adds lanes and rows in pairs until `Left` rows remain. If that is 1, lane i of rows[0] is a share
+// of the sum of the lanes of row i % Count, and with as many rows as lanes it is the whole sum.
+template <int Left, class V, int Count, int Run = Count / 2>
+DEFORMKIT_INLINE void fold_rows(V (&rows)[Count]) {
+  if constexpr (Run >= Left) {
     DEFORMKIT_UNROLL
-    for (int row = 0; row < Run; ++row) {
-      rows[row] = add_runs<Run>(rows[row], rows[row + Run]);
-    }
-    return sum_each<V, Lanes, Run / 2>(rows);
+    for (int row = 0; row < Run; ++row) rows[row] = add_runs<Run>(rows[row], rows[row + Run]);
+    fold_rows<Left, V, Count, Run / 2>(rows);
   }
 }
 

@@ -131,10 +131,10 @@ std::set<std::string> ConvKernels::run_random_cases(std::optional<cpu::Route> ro
 using Paths = std::set<std::string>;
 
 TEST_P(ConvKernels, MatchTheReferenceOnRandomCasesAndMachines) {
-  EXPECT_EQ(
-      run_random_cases({}, 160),
-      (Paths{"dense", "lanewise", "pixel", "unpacked", "across groups", "split outputs", "chunks",
-             "spills", "shared offsets", "rounds", "list", "unpacked and transposed"}));
+  EXPECT_EQ(run_random_cases({}, 160),
+            (Paths{"dense", "lanewise", "depthwise", "pixel", "unpacked", "across groups",
+                   "split outputs", "chunks", "spills", "shared offsets", "rounds", "list",
+                   "unpacked and transposed"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithDenseProducts) {
@@ -147,6 +147,12 @@ TEST_P(ConvKernels, MatchTheReferenceWithAGroupInEachLane) {
   EXPECT_EQ(
       run_random_cases(cpu::Route::kLanewise, 80),
       (Paths{"lanewise", "across groups", "chunks", "spills", "shared offsets", "rounds", "list"}));
+}
+
+TEST_P(ConvKernels, MatchTheReferenceWithOneOutputToAGroup) {
+  EXPECT_EQ(run_random_cases(cpu::Route::kDepthwise, 80),
+            (Paths{"depthwise", "across groups", "chunks", "spills", "shared offsets", "rounds",
+                   "list"}));
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWithPixelsInTheLanes) {
@@ -308,6 +314,9 @@ TEST_P(ConvKernels, GiveTheSameBitsWhoeverRunsATask) {
   expect_the_same_bits(same_size_3x3(40, 24, 30), cpu::Route::kDense);
   expect_the_same_bits(same_size_3x3(3, 24, 30), cpu::Route::kPixel);
   expect_the_same_bits(same_size_3x3(40, 24, 8), cpu::Route::kUnpacked);
+  ConvCase depthwise = same_size_3x3(40, 40, 30);
+  depthwise.groups = 40;
+  expect_the_same_bits(depthwise, cpu::Route::kDepthwise);
   ConvCase listed = same_size_3x3(8, 96, 4);
   listed.offset_groups = 4;
   expect_the_same_bits(listed, cpu::Route::kDense);

@@ -200,6 +200,7 @@ TEST(ConvPlan, TakesTheRouteThatSuitsTheLayer) {
   };
   for (const auto& [layer, forward, backward] :
        {Choice{{"wide", 1, 128, 128, 40, 40, 3, 1, 1, 1}, kDense, kDense},
+        {{"depthwise", 1, 96, 96, 56, 56, 5, 1, 96, 1}, kDepthwise, kDepthwise},
         {{"per channel", 1, 96, 96, 56, 56, 5, 1, 96, 96}, kPixel, kPixel},
         {{"image", 1, 3, 16, 64, 64, 3, 1, 1, 1}, kPixel, kPixel},
         {{"small image", 1, 3, 16, 8, 8, 3, 1, 1, 1}, kDense, kDense},

@@ -6,18 +6,20 @@
 namespace deformkit::cpu::planning {
 namespace {
 
+// Its backward pass always works out the gradients of the offset and the mask.
 bool can_run(const ConvPlan& plan) {
-  return plan.pass == Pass::kForward && plan.shape.group_outputs() == 1 &&
-         kLanewiseRules.can_run(plan);
+  return (plan.pass == Pass::kForward || plan.wants_coordinates()) &&
+         plan.shape.group_outputs() == 1 && kLanewiseRules.can_run(plan);
 }
 
 bool is_faster(const ConvPlan& plan) { return plan.route == Route::kLanewise; }
 
 void lay_out(ConvPlan& plan) { kLanewiseRules.lay_out(plan); }
 
+// A panel is only the taps that are taken together here. More than nine measured slower.
 void size_tile(ConvPlan& plan, int64_t most_pixels) {
-  kLanewiseRules.size_tile(plan, most_pixels);
-  plan.panel_rows = 0;
+  fit_tile(plan, 9 * kWidestBlock, smaller(2 * kTileUnit, most_pixels));
+  plan.panel_rows = plan.pass == Pass::kForward ? 0 : 1;
 }
 
 std::string reason(const ConvPlan& /*plan*/) {

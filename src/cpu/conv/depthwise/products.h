@@ -13,10 +13,11 @@ struct DepthwiseProducts {
   static constexpr int kCorners = Plane::kCorners;
   static constexpr int kStep = Plane::kStep;
 
-  // tile += the masked samples times `scales`, summed over the taps. Each tap has `Width` scales.
+  // tile = addend + the masked samples times `scales`, summed over the taps. Each tap has `Width`
+  // scales.
   static DEFORMKIT_NOINLINE void forward(const StagedLayout& staged, Real* plane,
                                          const TapSamples<Real> samples, const Real* scales,
-                                         const Matrix<Real> tile) {
+                                         const Matrix<Real> addend, const Matrix<Real> tile) {
     constexpr int kVectors = smaller(Width / kStep, 8);  // Sums that stay in registers.
 #pragma GCC unroll 1
     for (int first = 0; first < Width; first += kVectors * kStep) {
@@ -25,7 +26,8 @@ struct DepthwiseProducts {
         Real* row = tile.data + pixel * tile.row_stride + first;
         V sums[kVectors];
         DEFORMKIT_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[v] = load<kStep>(row + v * kStep);
+        for (int v = 0; v < kVectors; ++v)
+          sums[v] = load<kStep>(addend.data + pixel * addend.row_stride + first + v * kStep);
         Plane::for_each_tap(
             samples, pixel, 0,
             [&](int64_t position, const Real* table, int64_t in_panel, int64_t /*tap*/) {
@@ -41,6 +43,26 @@ struct DepthwiseProducts {
         for (int v = 0; v < kVectors; ++v) store(row + v * kStep, sums[v]);
       }
     }
+  }
+};
+
+// Both products of the backward pass, for Sampler::differentiate.
+template <class Real, int Lanes>
+struct DepthwiseGradients {
+  Matrix<Real> grad_output;
+  const Real* scales;
+  Real* grad_scales;
+
+  DEFORMKIT_INLINE Vec<Real, Lanes> gradient(int64_t pixel, int64_t column, int lane) const {
+    return incoming(pixel, lane) * load<Lanes>(scales + column + lane);
+  }
+  DEFORMKIT_INLINE void take(int64_t pixel, int64_t column, int lane,
+                             Vec<Real, Lanes> samples) const {
+    Real* sum = grad_scales + column + lane;
+    store(sum, load<Lanes>(sum) + incoming(pixel, lane) * samples);
+  }
+  DEFORMKIT_INLINE Vec<Real, Lanes> incoming(int64_t pixel, int lane) const {
+    return load<Lanes>(grad_output.data + pixel * grad_output.row_stride + lane);
   }
 };
 

@@ -1,10 +1,27 @@
 #include "cpu/conv/kernels/backward_tile.h"
 
 #include "cpu/conv/kernels/outputs.h"
-#include "cpu/conv/kernels/spills.h"
 #include "cpu/simd/pairing.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
+namespace {
+
+// A product that runs before and after the sampler, which reads one panel and fills the other.
+template <class Real, int Lanes>
+struct ThroughPanels {
+  Matrix<Real> panel;
+  const Real* grad_panel;
+
+  DEFORMKIT_INLINE Vec<Real, Lanes> gradient(int64_t pixel, int64_t column, int lane) const {
+    return load<Lanes>(grad_panel + pixel * panel.row_stride + column + lane);
+  }
+  DEFORMKIT_INLINE void take(int64_t pixel, int64_t column, int lane,
+                             Vec<Real, Lanes> samples) const {
+    store(panel.data + pixel * panel.row_stride + column + lane, samples);
+  }
+};
+
+}  // namespace
 
 template <class Real>
 BackwardTile<Real>::BackwardTile(const BackwardJob& job, const BackwardTask& task, int worker,
@@ -19,15 +36,15 @@ BackwardTile<Real>::BackwardTile(const BackwardJob& job, const BackwardTask& tas
       sum_column_(plan_.shares_offsets ? pixels.begin - round_pixels(job, task).begin : 0),
       panel_{buffer(plan_.worker_regions.panel), plan_.panel_stride},
       tile_{buffer(plan_.worker_regions.tile), plan_.tile_stride},
-      prefetcher_(plan_, job, plan_.slices_of(task.part), pixels),
+      prefetcher_(plan_, job, plan_.slices_of(task.part), pixels,
+                  {{plan_.reads_input() ? planes(plan_.regions.planes) : nullptr,
+                    plan_.wanted.input ? planes(plan_.gradient_regions.planes) : nullptr},
+                   {&job.offset, &job.grad_offset},
+                   {&job.mask, &job.grad_mask},
+                   job.grad_output,
+                   all_outputs()}),
+      spills_(job, task.part, task.band),
       first_corners_(owned_first_corners(job, task.band)) {
-  prefetcher_.add_offsets(job_.offset);
-  prefetcher_.add_masks(job_.mask);
-  prefetcher_.add_outputs(job_.grad_output, all_outputs());
-  if (plan_.reads_input()) prefetcher_.add_planes(planes(plan_.regions.planes));
-  if (plan_.wanted.input) prefetcher_.add_planes(planes(plan_.gradient_regions.planes));
-  prefetcher_.add_offsets(job_.grad_offset);
-  prefetcher_.add_masks(job_.grad_mask);
   if (!plan_.wants_coordinates()) return;
   sums_.clear_columns(sum_column_, pixels.size());
   if (pixels.size() % kPixelAlignment != 0) {
@@ -70,20 +87,18 @@ void BackwardTile<Real>::add_grad_bias(const Slice& slice) const {
 template <class Real>
 void BackwardTile<Real>::sample(const ChannelBlock& block, int64_t offset_group, Range taps,
                                 int64_t column) {
-  const TapSamples<Real> samples = table_.samples(offset_group, taps);
-  if (plan_.reads_input()) resample(block, samples, column);
-  if (plan_.wants_coordinates()) add_coordinate_gradients(samples, offset_group, taps);
-  if (plan_.wanted.input) scatter(block, samples, column);
-}
-
-template <class Real>
-void BackwardTile<Real>::resample(const ChannelBlock& block, const TapSamples<Real>& samples,
-                                  int64_t column) const {
-  Real* plane = plane_of(plan_, planes(plan_.regions.planes), block.column);
   const Matrix<Real> columns{panel_.data + column, panel_.row_stride};
-  if (!plan_.wants_coordinates()) return blend(plan_.staged, plane, block.width, samples, columns);
+  const Matrix<Real> gradients{grad_panel() + column, panel_.row_stride};
+  if (plan_.wants_coordinates()) {
+    return differentiate(block, offset_group, taps, [&](auto sampler) {
+      return ThroughPanels<Real, decltype(sampler)::kStep>{columns, gradients.data};
+    });
+  }
+  const TapSamples<Real> samples = table_.samples(offset_group, taps);
+  if (plan_.wanted.weight) blend(plan_.staged, plane(block), block.width, samples, columns);
+  if (!plan_.wanted.input) return;
   with_sampler<Real>(samples.rank, block.width, [&](auto sampler) {
-    sampler.blend_and_dot(plan_.staged, plane, samples, columns, grad_panel() + column, dots());
+    sampler.template scatter<false>(plan_.staged, samples, gradients, target(block));
   });
 }
 
@@ -98,20 +113,6 @@ void BackwardTile<Real>::add_coordinate_gradients(const TapSamples<Real>& sample
                                                  sums_.offsets(offset_group, tap, sum_column_),
                                                  sums_.masks(offset_group, tap, sum_column_).data);
     }
-  });
-}
-
-template <class Real>
-void BackwardTile<Real>::scatter(const ChannelBlock& block, const TapSamples<Real>& samples,
-                                 int64_t column) const {
-  Real* plane = plane_of(plan_, planes(plan_.gradient_regions.planes), block.column);
-  const Matrix<Real> gradients{grad_panel() + column, panel_.row_stride};
-  const auto spill = [&](int64_t tap, int64_t pixel) DEFORMKIT_NOINLINE {
-    Spills<Real>(job_, task_.part, task_.band)
-        .add(samples.from_tap(tap), pixel, block, gradients.at(pixel, tap * block.width));
-  };
-  with_sampler<Real>(samples.rank, block.width, [&](auto sampler) {
-    sampler.template scatter<false>(plan_.staged, plane, samples, gradients, first_corners_, spill);
   });
 }
 

@@ -26,7 +26,7 @@ inline Range owned_first_corners(const BackwardJob& job, int64_t band) {
   const BackwardPlan& plan = *job.plan;
   if (!plan.spills) return {0, plan.staged.plane_positions};
   const Range positions = band_positions(job, band);
-  return {positions.begin, positions.end - plan.staged.reach};
+  return {positions.begin, larger(positions.end - plan.staged.reach, positions.begin)};
 }
 
 template <class Real>

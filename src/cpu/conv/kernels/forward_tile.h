@@ -5,6 +5,7 @@
 #include "cpu/conv/kernels/panels.h"
 #include "cpu/conv/kernels/sample_list.h"
 #include "cpu/conv/kernels/sample_table.h"
+#include "cpu/conv/kernels/sampler.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -24,10 +25,12 @@ class ForwardTile {
       const Slice slice = plan_.channels.slice(index);
       if (plan_.starts_group(slice.first_channel)) {
         read_bias(job_, slice, task_.outputs, bias());
-        // With weights packed by depth, the first product adds the bias.
-        if (!plan_.packs_by_depth()) start_sums(plan_, bias(), task_.pixels.size(), tile);
+        // On the other routes, the first product adds the bias.
+        if (plan_.route == Route::kLanewise || plan_.route == Route::kUnpacked) {
+          start_sums(plan_, bias(), task_.pixels.size(), tile);
+        }
       }
-      add(SliceOperands<Real>{plan_, slice, task_.pixels.size(), panel_, tile, prefetcher_});
+      add(SliceOperands<Real>{plan_, slice, task_.pixels.size(), panel_, tile, &prefetcher_});
       if (plan_.starts_group(slice.first_channel + slice.runs * slice.lanes)) {
         write_outputs(job_, slice, task_.outputs, locator_.pixels(), tile);
       }
@@ -41,20 +44,24 @@ class ForwardTile {
       for_each_panel(
           plan_, operands.slice, [](const PanelRange& /*range*/) {},
           [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t column) {
-            sample(block, offset_group, taps, column);
+            blend(plan_.staged, plane(block), block.width, samples(offset_group, taps),
+                  {panel_.data + column, panel_.row_stride});
           },
-          [&](const PanelRange& range) { multiply(operands, range); });
+          [&](const PanelRange& range) {
+            prefetcher_.look_past(operands.slice, range.depth);
+            multiply(operands, range);
+          });
     });
   }
 
   // The result is valid until the next call.
   TapSamples<Real> samples(int64_t offset_group, Range taps);
 
-  Real* plane(const ChannelBlock& block) const;
+  Real* plane(const ChannelBlock& block) const {
+    return plane_of(plan_, region<Real>(job_.workspace, plan_.regions.planes), block.column);
+  }
 
  private:
-  void sample(const ChannelBlock& block, int64_t offset_group, Range taps, int64_t column);
-
   const ForwardJob& job_;
   const ForwardPlan& plan_;
   const ForwardTask& task_;

@@ -243,6 +243,8 @@ class Locator {
       pitch[axis] = axis == Rank - 1 ? 1 : static_cast<Unsigned>(plan_.staged.pitch[axis]);
     }
     const float edge = edge_fraction(plan_.shape.edge_gradient);
+    // GCC would work out every result for a constant too, and then choose between the two.
+    const Real far_off = keep_in_register(broadcast<kLanes<Real>>(kFarOff<Real, Index>))[0];
     const Index* origins = region<Index>(scratch_, plan_.worker_regions.origins) + first;
     const int64_t origin_stride = plan_.table_stride();
     const int64_t padded = (to.pixels + kPixelAlignment - 1) & -kPixelAlignment;
@@ -258,7 +260,7 @@ class Locator {
         offset[axis] = from.offsets.data[axis * from.offsets.row_stride + pixel];
       }
       const Real mask = from.masks.data[pixel];
-      const auto sample = locate<Rank>(base, offset, size, edge);
+      const auto sample = locate<Rank>(base, offset, size, edge, far_off);
       auto position = static_cast<Unsigned>(origins[Rank * origin_stride + pixel]);
       DEFORMKIT_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {

@@ -16,7 +16,7 @@ struct Product {
   int64_t rows;
   int64_t steps;
   int64_t lanes;  // Whole vectors, and at most one microtile.
-  Prefetcher& prefetcher;
+  Prefetcher* prefetcher = nullptr;
   // Unless null, as much memory as `vectors` fills is fetched from here for the next product.
   const Real* upcoming = nullptr;
 };
@@ -58,8 +58,7 @@ DEFORMKIT_INLINE void multiply_microtile(const Product<Real>& product, int64_t f
   const int64_t row_stride = product.scalars.row_stride;
   const int64_t scalar_step = product.scalars.column_stride;
   const int64_t vector_step = product.vectors.row_stride;
-  int64_t steps = product.steps;
-  do {
+  const auto step = [&]() DEFORMKIT_INLINE_LAMBDA {
     Vec<Real> operand[Vectors];
     DEFORMKIT_UNROLL
     for (int v = 0; v < Vectors; ++v) operand[v] = load<kWidth>(vectors + v * kWidth);
@@ -72,7 +71,18 @@ DEFORMKIT_INLINE void multiply_microtile(const Product<Real>& product, int64_t f
     }
     scalars += scalar_step;
     vectors += vector_step;
-  } while (--steps > 0);
+  };
+  // A line for about every 24 cycles. In bursts they would hold up the multiply's own loads.
+  constexpr int kStepsPerFetch = 96 / (Rows * Vectors);
+  int64_t left = product.steps;
+  Prefetcher* const prefetcher = product.prefetcher;
+  for (; left >= kStepsPerFetch && prefetcher && prefetcher->pending(); left -= kStepsPerFetch) {
+    prefetcher->fetch_two_lines();
+#pragma GCC unroll 2
+    for (int index = 0; index < kStepsPerFetch; ++index) step();
+  }
+#pragma GCC unroll 2
+  for (; left > 0; --left) step();
 
   const Matrix<Real> addend = product.addend;
   const Matrix<Real> result = product.result;
@@ -97,10 +107,7 @@ DEFORMKIT_NOINLINE void multiply_rows(const Product<Real>& product, int64_t row)
   const int64_t vector_bytes = product.steps * Vectors * int64_t{sizeof(Vec<Real>)};
   const int64_t upcoming_lines =
       product.upcoming == nullptr ? 0 : ceil_div(vector_bytes, kCacheLine * product.rows);
-  // A line for every 64 cycles. Longer bursts hold up the multiply's own loads.
-  const int64_t lines = product.steps * Rows * Vectors / 128;
   for (; row + Rows <= product.rows; row += Rows) {
-    product.prefetcher.fetch(lines);
     for (int64_t line = row * upcoming_lines; line < (row + Rows) * upcoming_lines; ++line) {
       prefetch(product.upcoming + line * (kCacheLine / int64_t{sizeof(Real)}));
     }
@@ -136,7 +143,7 @@ void multiply(Product<Real> product, bool paired) {
 // result (+)= scalars * vectors, for any whole vectors of `lanes`. `extent` is that of `scalars`.
 template <class Real>
 void multiply_lanes(Matrix<Real> scalars, Matrix<Real> vectors, Matrix<Real> result, Extent extent,
-                    int64_t lanes, bool accumulate, Prefetcher& prefetcher) {
+                    int64_t lanes, bool accumulate) {
   constexpr int64_t kWidth = microtile_vectors(kIsa) * kLanes<Real>;
   for (int64_t lane = 0; lane < lanes; lane += kWidth) {
     const Matrix<Real> sums{result.data + lane, result.row_stride};
@@ -146,8 +153,7 @@ void multiply_lanes(Matrix<Real> scalars, Matrix<Real> vectors, Matrix<Real> res
                                  .result = sums,
                                  .rows = extent.rows,
                                  .steps = extent.columns,
-                                 .lanes = smaller(kWidth, lanes - lane),
-                                 .prefetcher = prefetcher});
+                                 .lanes = smaller(kWidth, lanes - lane)});
   }
 }
 

@@ -46,7 +46,7 @@ struct SliceOperands {
   int64_t pixels;
   Matrix<Real> panel;
   Matrix<Real> tile;
-  Prefetcher& prefetcher;
+  Prefetcher* prefetcher = nullptr;
 };
 
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

@@ -2,18 +2,9 @@
 #pragma once
 
 #include "cpu/conv/kernels/locator.h"
+#include "cpu/conv/kernels/spills.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
-
-template <int Rank>
-DEFORMKIT_INLINE int64_t corner_distance(const StagedLayout& staged, int corner) {
-  int64_t distance = corner & 1;  // Neighbours on the last axis are adjacent.
-  DEFORMKIT_UNROLL
-  for (int axis = 0; axis + 1 < Rank; ++axis) {
-    distance += is_upper_corner<Rank>(corner, axis) ? staged.pitch[axis] : 0;
-  }
-  return distance;
-}
 
 // The loops for a plane of `Width` channels. In a panel's row, each tap's `Width` samples follow
 // the last tap's. Neighbouring pixels' taps land on much the same part of the plane, so the
@@ -88,86 +79,127 @@ struct Sampler {
     }
   }
 
-  // As `blend`, and dots = each corner's pixel times the samples' gradient, summed over channels.
-  // `dots` is laid out like the weights.
-  static DEFORMKIT_NOINLINE void blend_and_dot(const StagedLayout& staged, Real* plane,
+  // The backward pass in one visit to each sample. `product.gradient(pixel, column, lane)` gives
+  // the samples' gradient, and `product.take(pixel, column, lane, samples)` gets the masked
+  // samples. dots = each corner's pixel times that gradient, summed over channels, laid out like
+  // the weights. The gradient is also added to `target`.
+  template <class Product>
+  static DEFORMKIT_NOINLINE void differentiate(const StagedLayout& staged, Real* plane,
                                                const TapSamples<Real> samples,
-                                               const Matrix<Real> panel, const Real* grad_panel,
-                                               Real* dots) {
+                                               const Product product, Real* dots,
+                                               const ScatterTarget<Real>& target) {
+    // Summing across lanes goes in two steps, for far fewer shuffles than one sum at a time: first
+    // this many corners of a sample share a vector, and then a vector's worth of pixels.
+    constexpr int kShared = smaller(smaller(kCorners, kStep), 4);
     const Corners corners(staged, plane);
-    // A vector's worth of pixels is reduced together: far fewer shuffles than one by one.
-    V products[kCorners][kStep];
+    const int64_t to_target = target.plane - plane;
+    const Range owned = target.first_corners;
+    V shares[kCorners / kShared][kStep];
     for (int64_t first = 0; first < samples.pixels; first += kStep) {
       const int64_t count = smaller(kStep, samples.pixels - first);
-      if (count < kStep) clear(&products[0][0], int64_t{kCorners} * kStep);
+      if (count < kStep) clear(&shares[0][0], int64_t{kCorners / kShared} * kStep);
       for (int64_t tap = 0; tap < samples.taps; ++tap) {
         const int64_t* positions = samples.position + tap * samples.tap_positions + first;
         const int64_t table = tap * samples.tap_weights + first;
 #pragma GCC unroll 1
         for (int64_t index = 0; index < count; ++index) {
-          const int64_t at = positions[index] * Width;
-          const int64_t in_panel = (first + index) * panel.row_stride + tap * Width;
+          const int64_t position = positions[index];
           V weights[kCorners];
-          V sums[kCorners];
+          V sums[kCorners / kShared][kShared];
+          V gradients[Width / kStep];
           load_weights(samples.weight + table + index, samples.stride, weights);
           DEFORMKIT_UNROLL
-          for (int corner = 0; corner < kCorners; ++corner) sums[corner] = -V{};
+          for (int corner = 0; corner < kCorners; ++corner) {
+            sums[corner / kShared][corner % kShared] = -V{};
+          }
 #pragma GCC unroll 4
           for (int lane = 0; lane < Width; lane += kStep) {
-            const V gradient = load<kStep>(grad_panel + in_panel + lane);
+            const V gradient = product.gradient(first + index, tap * Width, lane);
             V blended = -V{};
             DEFORMKIT_UNROLL
             for (int corner = 0; corner < kCorners; ++corner) {
-              const V value = keep_in_register(load<kStep>(corners.plane[corner] + at + lane));
+              const V value =
+                  keep_in_register(load<kStep>(corners.plane[corner] + position * Width + lane));
               blended += weights[corner] * value;
-              sums[corner] += gradient * value;
+              sums[corner / kShared][corner % kShared] += gradient * value;
             }
-            store(panel.data + in_panel + lane, blended);
+            product.take(first + index, tap * Width, lane, blended);
+            gradients[lane / kStep] = gradient;
           }
           DEFORMKIT_UNROLL
-          for (int corner = 0; corner < kCorners; ++corner) products[corner][index] = sums[corner];
+          for (int set = 0; set < kCorners / kShared; ++set) {
+            fold_rows<1>(sums[set]);
+            shares[set][index] = sums[set][0];
+          }
+          if (holds(owned, position)) [[likely]] {
+            add_to_corners(corners, weights, to_target + position * Width,
+                           [&](int lane) { return gradients[lane / kStep]; });
+          } else if (position != 0 && target.spills != nullptr) {
+            Real values[Width];
+#pragma GCC unroll 4
+            for (int lane = 0; lane < Width; lane += kStep) {
+              store(values + lane, gradients[lane / kStep]);
+            }
+            target.spill(position, samples.weight + table + index, samples.stride, values);
+          }
         }
-#pragma GCC unroll 1
-        for (int corner = 0; corner < kCorners; ++corner) {
+        DEFORMKIT_UNROLL
+        for (int set = 0; set < kCorners / kShared; ++set) {
           V rows[kStep];
           DEFORMKIT_UNROLL
-          for (int index = 0; index < kStep; ++index) rows[index] = products[corner][index];
-          store(dots + table + corner * samples.stride, sum_each(rows));
+          for (int index = 0; index < kStep; ++index) rows[index] = shares[set][index];
+          fold_rows<kShared>(rows);
+          transpose<V, kStep, kShared / 2>(rows);
+          DEFORMKIT_UNROLL
+          for (int row = 0; row < kShared; ++row) {
+            store(dots + table + (set * kShared + row) * samples.stride, rows[row]);
+          }
         }
       }
     }
   }
 
-  // Adds the samples' gradients to their corners in `plane`, for the samples whose first corner
-  // lies in `positions`. Calls `spill(tap, pixel)` for any other that is inside the image.
-  template <bool OneTap, class Spill>
-  static DEFORMKIT_NOINLINE void scatter(const StagedLayout& staged, Real* plane,
-                                         const TapSamples<Real> samples,
-                                         const Matrix<Real> grad_panel, const Range positions,
-                                         const Spill& spill) {
-    const Corners corners(staged, plane);
-    const auto owned = static_cast<std::uint64_t>(larger(positions.size(), 0));
-    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
-      const auto scatter_one = [&](int64_t position, const Real* table, int64_t in_panel,
-                                   int64_t tap) {
-        if (static_cast<std::uint64_t>(position - positions.begin) >= owned) [[unlikely]] {
-          if (position != 0) spill(tap, pixel);
-          return;
-        }
-        const int64_t at = position * Width;
+  // Adds the samples' gradients to `target`.
+  template <bool OneTap>
+  static DEFORMKIT_NOINLINE void scatter(const StagedLayout& staged, const TapSamples<Real> samples,
+                                         const Matrix<Real> grad_panel,
+                                         const ScatterTarget<Real>& target) {
+    const Corners corners(staged, target.plane);
+    const Range owned = target.first_corners;
+    const auto scatter_one = [&](int64_t position, const Real* table, int64_t in_panel,
+                                 int64_t /*tap*/) {
+      const Real* gradient = grad_panel.data + in_panel;
+      if (holds(owned, position)) [[likely]] {
         V weights[kCorners];
         load_weights(table, samples.stride, weights);
-#pragma GCC unroll 4
-        for (int lane = 0; lane < Width; lane += kStep) {
-          const V gradient = load<kStep>(grad_panel.data + in_panel + lane);
-          DEFORMKIT_UNROLL
-          for (int corner = 0; corner < kCorners; ++corner) {
-            Real* target = corners.plane[corner] + at + lane;
-            store(target, load<kStep>(target) + weights[corner] * gradient);
-          }
-        }
-      };
+        add_to_corners(corners, weights, position * Width,
+                       [&](int lane) { return load<kStep>(gradient + lane); });
+      } else if (position != 0) {
+        target.spill(position, table, samples.stride, gradient);
+      }
+    };
+    for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
       for_each_tap<OneTap>(samples, pixel, grad_panel.row_stride, scatter_one);
+    }
+  }
+
+ private:
+  static DEFORMKIT_INLINE bool holds(Range range, int64_t position) {
+    return static_cast<std::uint64_t>(position - range.begin) <
+           static_cast<std::uint64_t>(range.size());
+  }
+
+  template <class Gradient>
+  static DEFORMKIT_INLINE void add_to_corners(const Corners& corners, const V (&weights)[kCorners],
+                                              int64_t at, Gradient gradient_at) {
+#pragma GCC unroll 4
+    for (int lane = 0; lane < Width; lane += kStep) {
+      const V gradient = gradient_at(lane);
+      DEFORMKIT_UNROLL
+      for (int corner = 0; corner < kCorners; ++corner) {
+        Real* sum = corners.plane[corner] + at + lane;
+        store(sum, load<kStep>(sum) + weights[corner] * gradient);
+      }
     }
   }
 };

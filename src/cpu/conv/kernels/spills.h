@@ -1,8 +1,7 @@
 // Samples whose corners lie in another task's band of grad_input, kept until the round is over.
 #pragma once
 
-#include "cpu/conv/kernels/sampler.h"
-#include "cpu/conv/kernels/staging.h"
+#include "cpu/conv/kernels/bands.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
@@ -16,19 +15,16 @@ class Spills {
 
   void reset() const { list() = {0, {plan_.staged.plane_positions, 0}}; }
 
-  // The plan leaves room for every sample of a round.
-  void add(const TapSamples<Real>& tap, int64_t pixel, const ChannelBlock& block,
+  // The plan leaves room for every sample of a round. Its corners' weights lie `stride` apart.
+  void add(const SpilledSample& sample, const Real* weights, int64_t stride,
            const Real* gradient) const {
     SpillList& head = list();
-    const SpilledSample sample{tap.position[pixel], block.column, block.width};
     std::byte* record = records() + head.bytes;
     std::memcpy(record, &sample, sizeof(sample));
     Real* values = region<Real>(record, sizeof(sample));
     const int corners = plan_.shape.corners();
-    for (int corner = 0; corner < corners; ++corner) {
-      values[corner] = tap.weight[corner * tap.stride + pixel];
-    }
-    std::memcpy(values + corners, gradient, block.width * sizeof(Real));
+    for (int corner = 0; corner < corners; ++corner) values[corner] = weights[corner * stride];
+    std::memcpy(values + corners, gradient, sample.width * sizeof(Real));
     head.bytes += record_bytes(sample);
     head.positions = {smaller(head.positions.begin, sample.position),
                       larger(head.positions.end, sample.position + plan_.staged.reach + 1)};
@@ -76,6 +72,21 @@ class Spills {
 
   const BackwardPlan& plan_;
   std::byte* memory_;
+};
+
+// Where one task adds the gradients of one block's samples.
+template <class Real>
+struct ScatterTarget {
+  Real* plane;
+  // It takes the samples whose first corner is at one of these positions, and `spills` the rest.
+  Range first_corners;
+  const Spills<Real>* spills;
+  ChannelBlock block;
+
+  DEFORMKIT_NOINLINE void spill(int64_t position, const Real* weights, int64_t stride,
+                                const Real* gradient) const {
+    spills->add({position, block.column, block.width}, weights, stride, gradient);
+  }
 };
 
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

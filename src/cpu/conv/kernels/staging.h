@@ -1,6 +1,7 @@
 // Moves a chunk of images between the caller's tensor and the staged planes.
 #pragma once
 
+#include "core/sampling.h"
 #include "cpu/conv/kernels.h"
 #include "cpu/conv/kernels/transfer.h"
 
@@ -9,6 +10,16 @@ namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 template <class Real>
 DEFORMKIT_INLINE Real* plane_of(const ConvPlan& plan, Real* planes, int64_t column) {
   return planes + column * plan.staged.plane_positions;
+}
+
+template <int Rank>
+DEFORMKIT_INLINE int64_t corner_distance(const StagedLayout& staged, int corner) {
+  int64_t distance = corner & 1;  // Neighbours on the last axis are adjacent.
+  DEFORMKIT_UNROLL
+  for (int axis = 0; axis + 1 < Rank; ++axis) {
+    distance += is_upper_corner<Rank>(corner, axis) ? staged.pitch[axis] : 0;
+  }
+  return distance;
 }
 
 // The positions that go with these pixels: their own, and the zeros that follow or lead them.

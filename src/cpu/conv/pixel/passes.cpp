@@ -27,19 +27,17 @@ struct PixelTile {
   Locator<Real> locator;
   Matrix<Real> panel;
   Matrix<Real> tile;
-  Prefetcher no_prefetch;
 
   PixelTile(const ConvPlan& own_plan, const ConvJob& job, std::byte* scratch, Range pixels)
       : plan(own_plan),
         locator(plan, job, scratch, pixels),
         panel{region<Real>(scratch, plan.worker_regions.panel), plan.panel_stride},
-        tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride},
-        no_prefetch(plan, job, {}, pixels) {}
+        tile{region<Real>(scratch, plan.worker_regions.tile), plan.tile_stride} {}
 
   int64_t pixels() const { return locator.pixels().size(); }
 
   PixelProducts<Real> products(const Slice& slice) {
-    return {{plan, slice, pixels(), panel, tile, no_prefetch}};
+    return {{plan, slice, pixels(), panel, tile}};
   }
 
   // Calls `use(batch, its samples, its tap counted from `taps.begin`, its first pixel)`.
@@ -162,8 +160,8 @@ class PixelBackwardTile : PixelTile<Real> {
         alignas(kCacheLine) Real dots[SampleBatch<Real, Rank>::kPixels << Rank];
         if (samples.pixels % kPixelAlignment != 0)
           clear(dots, SampleBatch<Real, Rank>::kPixels << Rank);
-        PixelSampler<Real, Rank, Width>::blend_and_dot(plan.staged, plane, batch, samples.pixels,
-                                                       rows, grad_rows.data, dots);
+        PixelSampler<Real, Rank, Width>::template blend<true>(
+            plan.staged, plane, batch, samples.pixels, rows, grad_rows.data, dots);
         store_sample_gradients<Real, Rank, false>(
             samples, dots, {gradients_.at(tap * Rank, first), gradients_.row_stride},
             gradients_.at(taps.size() * Rank + tap, first));
@@ -197,12 +195,10 @@ class PixelBackwardTile : PixelTile<Real> {
       }
     }
     Real* planes = region<Real>(job_.workspace, job_.plan->gradient_regions.planes);
-    const auto spill = [&](int64_t /*tap*/, int64_t pixel) DEFORMKIT_NOINLINE {
-      Spills<Real>(job_, task_.part, task_.band).add(samples, pixel, block, gradients.at(pixel, 0));
-    };
-    Sampler<Real, Rank, Width>::template scatter<true>(plan.staged,
-                                                       plane_of(plan, planes, block.column),
-                                                       samples, gradients, first_corners_, spill);
+    const Spills<Real> spills(job_, task_.part, task_.band);
+    Sampler<Real, Rank, Width>::template scatter<true>(
+        plan.staged, samples, gradients,
+        {plane_of(plan, planes, block.column), first_corners_, &spills, block});
   }
 
   const BackwardJob& job_;

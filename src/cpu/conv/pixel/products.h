@@ -16,13 +16,11 @@ struct PixelProducts : SliceOperands<Real> {
   using SliceOperands<Real>::pixels;
   using SliceOperands<Real>::panel;
   using SliceOperands<Real>::tile;
-  using SliceOperands<Real>::prefetcher;
 
   // tile += weights * panel
   void forward(const PanelRange& range, Real* weights, Range outputs) const {
     for_each_group(range, weights, panel.data, outputs, [&](const Group& group) {
-      multiply_lanes(group.weights, group.samples, group.tile, group.extent, padded_pixels(), true,
-                     prefetcher);
+      multiply_lanes(group.weights, group.samples, group.tile, group.extent, padded_pixels(), true);
     });
   }
 
@@ -30,7 +28,7 @@ struct PixelProducts : SliceOperands<Real> {
   void grad_samples(const PanelRange& range, Real* weights, Real* grad_panel) const {
     for_each_group(range, weights, grad_panel, all_outputs(), [&](const Group& group) {
       multiply_lanes(group.weights.transposed(), group.tile, group.samples,
-                     {group.extent.columns, group.extent.rows}, padded_pixels(), false, prefetcher);
+                     {group.extent.columns, group.extent.rows}, padded_pixels(), false);
     });
   }
 

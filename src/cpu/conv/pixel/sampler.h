@@ -68,35 +68,20 @@ struct PixelSampler {
     }
   }
 
-  // panel = the masked samples.
+  // panel = the masked samples. With `Dots`, dots = each corner's pixel times the samples'
+  // gradient, summed over channels, and laid out like the weights.
+  template <bool Dots = false>
   static DEFORMKIT_NOINLINE void blend(const StagedLayout staged, const Real* plane,
                                        const SampleBatch<Real, Rank>& batch, int64_t pixels,
-                                       const Matrix<Real> panel) {
-    for (int64_t pixel = 0; pixel < pixels; pixel += kStep) {
-      V sums[Width];
-      for_each_value(staged, plane, batch.position + pixel, [&](int corner, int channel, V value) {
-        const V term = value * load<kStep>(batch.weight + corner * batch.kPixels + pixel);
-        sums[channel] = corner == 0 ? term : sums[channel] + term;
-      });
-      DEFORMKIT_UNROLL
-      for (int channel = 0; channel < Width; ++channel) {
-        store(panel.data + channel * panel.row_stride + pixel, sums[channel]);
-      }
-    }
-  }
-
-  // As `blend`, and dots = each corner's pixel times the samples' gradient, summed over channels.
-  // `dots` is laid out like the weights.
-  static DEFORMKIT_NOINLINE void blend_and_dot(const StagedLayout staged, const Real* plane,
-                                               const SampleBatch<Real, Rank>& batch, int64_t pixels,
-                                               const Matrix<Real> panel, const Real* grad_panel,
-                                               Real* dots) {
+                                       const Matrix<Real> panel, const Real* grad_panel = nullptr,
+                                       Real* dots = nullptr) {
     for (int64_t pixel = 0; pixel < pixels; pixel += kStep) {
       V sums[Width];
       V dot[kCorners];
       for_each_value(staged, plane, batch.position + pixel, [&](int corner, int channel, V value) {
         const V term = value * load<kStep>(batch.weight + corner * batch.kPixels + pixel);
         sums[channel] = corner == 0 ? term : sums[channel] + term;
+        if (!Dots) return;
         const V product = value * load<kStep>(grad_panel + channel * panel.row_stride + pixel);
         dot[corner] = channel == 0 ? product : dot[corner] + product;
         if (channel == Width - 1) store(dots + corner * batch.kPixels + pixel, dot[corner]);

@@ -21,7 +21,6 @@ class UnpackedProducts : SliceOperands<Real> {
   using SliceOperands<Real>::pixels;
   using SliceOperands<Real>::panel;
   using SliceOperands<Real>::tile;
-  using SliceOperands<Real>::prefetcher;
 
  public:
   // `tensor` is the weight, or its gradient.
@@ -59,7 +58,7 @@ class UnpackedProducts : SliceOperands<Real> {
     const Matrix<Real> sums = reorders() ? reordered_ : gradients;
     for_each_few({0, plan.shape.group_outputs()}, [&](Range few) {
       multiply_lanes<Real>({tile.at(0, few.begin), tile.row_stride}, read(few), sums,
-                           {pixels, few.size()}, padded_depth_, few.begin > 0, prefetcher);
+                           {pixels, few.size()}, padded_depth_, few.begin > 0);
     });
     if (!reorders()) return;
     if (depth_ < slice.depth()) clear(grad_panel, pixels * panel.row_stride);
@@ -72,7 +71,7 @@ class UnpackedProducts : SliceOperands<Real> {
     for_each_few({0, plan.shape.group_outputs()}, [&](Range few) {
       multiply_lanes<Real>({tile.at(0, few.begin), 1, tile.row_stride}, samples,
                            in_place_ ? tensor_rows(few) : rows_, {few.size(), pixels},
-                           padded_depth_, false, prefetcher);
+                           padded_depth_, false);
       if (!in_place_) transfer_rows<Transfer::kWrite>(few);
     });
   }
@@ -84,7 +83,7 @@ class UnpackedProducts : SliceOperands<Real> {
     for_each_few(outputs, [&](Range few) {
       multiply_lanes<Real>(read(few), samples,
                            {tile.at(few.begin - outputs.begin, 0), tile.row_stride},
-                           {few.size(), depth_}, round_up(pixels, kLanes<Real>), true, prefetcher);
+                           {few.size(), depth_}, round_up(pixels, kLanes<Real>), true);
     });
   }
 
