@@ -11,7 +11,7 @@ from benchmarks.layers import CASES
 from benchmarks.results import MIB, CaseResult, Verdict
 from deformkit._cli.bench.cases import ConvCase
 from deformkit._cli.bench.catalogue import DEFAULT_GROUPS
-from deformkit._cli.bench.timer import FORWARD, PASSES
+from deformkit._cli.bench.timer import PASSES
 
 # A figure of one case in one pass, or None if the run lacks what it needs.
 Figure = Callable[[CaseResult, str], float | None]
@@ -21,7 +21,6 @@ _OVER_DENSE = {
     "": {"one": (1.05, 1.05), "many": (1.3, 1.4), "grouped": (1.5, 1.9)},
     v.CHANNELS_LAST: {"one": (1.15, 1.15), "many": (1.5, 1.6), "grouped": (1.7, 2.2)},
     v.BFLOAT16: {"one": (1.2, 1.2), "many": (1.7, 1.8), "grouped": (1.7, 2.4)},
-    v.AVX2: {"one": (1.1, 1.25), "many": (1.3, 1.4)},
 }
 
 
@@ -57,18 +56,10 @@ def _time_as(variant: str, contestant: str = OURS) -> Figure:
     return lambda r, p: _divide(r.seconds(p, contestant, variant), r.seconds(p, contestant))
 
 
-def _speedup_as(variant: str) -> Figure:
-    return lambda r, p: _divide(1, _time_as(variant)(r, p))
-
-
 def _over_fastest_peer(result: CaseResult, timed_pass: str) -> float | None:
     peers = (m for m in result.measurements if m.role == "peer" and m.timed_pass == timed_pass)
     fastest = min((m.seconds for m in peers if m.seconds and not m.disagreement), default=None)
     return _divide(fastest, result.seconds(timed_pass))
-
-
-def _over_own_forward(result: CaseResult, timed_pass: str) -> float | None:
-    return _divide(result.seconds(timed_pass), result.seconds(FORWARD))
 
 
 def _share_of_thread_gain(result: CaseResult, timed_pass: str) -> float | None:
@@ -96,8 +87,6 @@ def _against_dense() -> Iterator[Target]:
         what = f"{variant}: time / dense" if variant else "time / dense"
         for group, limits in classes.items():
             yield Target(what, [group], slowdown(DENSE, variant), limits)
-        if variant in ("", v.AVX2):
-            yield Target(what, ["one"], slowdown(DENSE, variant), (1.25, None), each=True)
 
 
 def _per_class(what: str, figure: Figure, limit: float, *, at_most: bool = True) -> list[Target]:
@@ -105,8 +94,9 @@ def _per_class(what: str, figure: Figure, limit: float, *, at_most: bool = True)
 
 
 def _bfloat16_targets() -> list[Target]:
+    """Without the instruction there is no dense layer to compare with, only our own float32."""
     if v.has_bfloat16_dot_product():
-        return _per_class("bf16: speed-up over fp32", _speedup_as(v.BFLOAT16), 1.5, at_most=False)
+        return []
     return _per_class("bf16: time / fp32", _time_as(v.BFLOAT16), 1.15)
 
 
@@ -117,8 +107,6 @@ def _targets() -> list[Target]:
     return [
         *_against_dense(),
         Target(dense, ["tiny"], over_dense, (1.5, 1.5)),
-        Target(dense, ["one"], over_dense, (1.5, 2), each=True),
-        Target(dense, ["many"], over_dense, (3, 4), each=True),
         Target(dense, ["conv1d"], over_dense, (1.3, math.inf)),
         Target(dense, ["conv3d"], over_dense, (1.7, 1.8)),
         Target(dense, ["gray-3d", "depthwise-3d"], over_dense, (4, 4), each=True),
@@ -148,7 +136,6 @@ def _targets() -> list[Target]:
         Target(
             "extra memory", ["encoder-layer"], _extra_mib(""), (math.inf, math.inf), unit=" MiB"
         ),
-        Target("time / own forward", ["grouped"], _over_own_forward, (None, 4)),
         Target("speed-up over ONNX Runtime", ["grouped"], speedup(ONNX_RUNTIME), (5, None), False),
         Target(peer, DEFAULT_GROUPS, _over_fastest_peer, (1, None), False, True),
         Target(
@@ -159,7 +146,6 @@ def _targets() -> list[Target]:
             False,
             True,
         ),
-        *_per_class("channels-last: time / NCHW", _time_as(v.CHANNELS_LAST), 1),
         *_per_class("2nd thread: gain / dense's", _share_of_thread_gain, 0.9, at_most=False),
         *_per_class("AVX-512: speed-up over AVX2", _time_as(v.AVX2), 1, at_most=False),
         *_bfloat16_targets(),

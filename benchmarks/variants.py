@@ -65,7 +65,7 @@ def for_targets(case: Case, setup: Setup, *, quick: bool) -> list[Variant]:
             Variant(ONE_THREAD, case, replace(setup, threads=1), both),
         ]
         if has_avx512():
-            variants.append(Variant(AVX2, case, replace(setup, avx2_only=True), both))
+            variants.append(Variant(AVX2, case, replace(setup, avx2_only=True), ours))
     if isinstance(case, ConvCase) and case.name in SCALED_LAYERS:
         height, width = case.size
         variants += [
