@@ -24,12 +24,12 @@ endif()
 
 if(APPLE)
   # A LibTorch program could not link a module here. The path to PyTorch is that of a pip install.
-  add_library(deformkit_cpu SHARED cpu_library.cpp)
+  add_library(deformkit_cpu SHARED cpu_library.cpp kept_pages.cpp)
   set_target_properties(deformkit_cpu PROPERTIES INSTALL_RPATH @loader_path/../torch/lib
                                                  BUILD_WITH_INSTALL_RPATH ON)
 else()
   # PyTorch is loaded first, so the library needs no path to it.
-  add_library(deformkit_cpu MODULE cpu_library.cpp)
+  add_library(deformkit_cpu MODULE cpu_library.cpp kept_pages.cpp)
 endif()
 deformkit_target_defaults(deformkit_cpu)
 target_link_libraries(deformkit_cpu PRIVATE deformkit_binding)

@@ -8,6 +8,7 @@
 #include "cpu/gather/driver.h"
 #include "cpu/runtime/dispatch.h"
 #include "torch/guard.h"
+#include "torch/kept_pages.h"
 #include "torch/kernels.h"
 #include "torch/schemas.h"
 
@@ -30,14 +31,18 @@ class CpuScope : public Scratch {
   // A small layer would spend a tenth of its time in PyTorch's allocator. The stack is no place for
   // its scratch either: a thread may have only 32 KiB.
   Workspace workspace(const char* op, int64_t bytes) {
-    if (bytes > 32 * cpu::kKiB) return Scratch::workspace(op, bytes);
     const auto size = static_cast<std::size_t>(bytes);
-    small_.reset(new std::byte[size]);
-    return {small_.get(), size};
+    if (bytes <= 32 * cpu::kKiB) {
+      small_.reset(new std::byte[size]);
+      return {small_.get(), size};
+    }
+    large_ = borrow_pages(size);
+    return large_ ? Workspace{large_.get(), size} : Scratch::workspace(op, bytes);
   }
 
  private:
   std::unique_ptr<std::byte[]> small_;
+  std::shared_ptr<void> large_;
   cpu::Context context_{static_cast<int>(torch::stable::get_num_threads()), on_pytorch_threads};
 };
 
