@@ -171,11 +171,26 @@ def test_a_file_that_is_missing(capsys, tmp_path):
     assert_refused(capsys, tmp_path, "cannot read in.onnx: No such file")
 
 
-def test_a_graph_that_is_not_whole(capsys, tmp_path):
+def test_a_graph_that_is_not_whole(capsys, caplog, tmp_path):
     model = LAYER.model()
     del model.graph.node[3]
     onnx.save(model, "in.onnx")
     assert_refused(capsys, tmp_path, "is not a valid model: nothing gives")
+    assert not caplog.records
+
+
+def test_a_graph_with_a_damaged_byte(capsys, tmp_path):
+    whole = LAYER.model().SerializeToString()
+    (tmp_path / "in.onnx").write_bytes(whole.replace(b"Floor", b"Fl\xffor"))
+    assert_refused(capsys, tmp_path, "is not text")
+    model = LAYER.model()
+    next(node for node in model.graph.node if node.attribute).attribute[0].ClearField("type")
+    onnx.save(model, "in.onnx")
+    assert_refused(capsys, tmp_path, "an attribute without a type")
+    model = LAYER.model()
+    model.graph.initializer[0].ClearField("data_type")
+    onnx.save(model, "in.onnx")
+    assert_refused(capsys, tmp_path, "has no type")
 
 
 def test_external_weights_that_are_cut_short_or_missing(capsys, tmp_path):

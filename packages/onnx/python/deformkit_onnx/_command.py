@@ -1,6 +1,7 @@
 """The command deformkit-onnx."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
@@ -123,6 +124,8 @@ def print_timings(original: Path, rewritten: Path, feed: Feed, threads: int, rou
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    # It warns of the faults in a model that we then refuse in one line.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
         feed = _rewrite_file(arguments)
         if arguments.time:

@@ -32,6 +32,13 @@ def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
 
 
 def _require_sound_node(node: ir.Node, opset: int) -> None:
+    # Protobuf gives bytes for a string that is not UTF-8.
+    values = (*operands(node), *node.outputs)
+    names = (node.name, node.op_type, node.domain, *node.attributes, *(v.name for v in values))
+    if any(isinstance(name, bytes) for name in names):
+        raise ValueError(f"the node {node.name} has a name in it that is not text")
+    if any(attribute.type == ir.AttributeType.UNDEFINED for attribute in node.attributes.values()):
+        raise ValueError(f"the node {node.name} has an attribute without a type")
     if not op(node) or not onnx.defs.has(node.op_type, opset):
         return
     schema = onnx.defs.get_schema(node.op_type, opset)
@@ -55,6 +62,9 @@ def from_proto(proto: onnx.ModelProto, name: str) -> ir.Model:
             for value in operands(node):
                 if value.graph is None:
                     raise ValueError(f"nothing gives {value.name}, which {node.name} reads")
+        for tensor in _tensors(model):
+            if tensor.dtype == ir.DataType.UNDEFINED:
+                raise ValueError(f"the tensor {tensor.name} has no type")
     except (ValueError, ir.serde.SerdeError) as error:
         raise ModelError(f"{name} is not a valid model: {first_line(error)}") from error
     return model
@@ -69,9 +79,7 @@ def _locate_weights(model: ir.Model, path: Path, unread: dict[str, range]) -> No
         assert tensor is not None
         shape = ir.Shape(tensor.shape.numpy())
         if span := unread.get(name):
-            if tensor.dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING) or (
-                len(span) != tensor.nbytes
-            ):
+            if tensor.dtype == ir.DataType.STRING or len(span) != tensor.nbytes:
                 raise ModelError(f"{path} is not a valid model: the bytes of {name} do not fit it")
             value.const_value = _streaming.UnreadWeight(
                 real_path, span.start, len(span), tensor.dtype, shape=shape, name=name
@@ -147,5 +155,5 @@ def save(model: ir.Model, path: Path) -> None:
             if _weights_path(draft).exists():
                 os.replace(_weights_path(draft), _weights_path(path))
             os.replace(draft, path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ir.serde.SerdeError) as error:
         raise ModelError(f"cannot write {path}: {first_line(error)}") from error
