@@ -27,6 +27,7 @@ _ATTENTION = ("def ms_deform_attn_core_pytorch", "def multi_scale_deformable_att
 # which the source must hold one. The first match counts.
 MODULES: dict[str, tuple[str, ...]] = {
     "torchvision.ops.deform_conv": ("torchvision.OPERATOR",),
+    "torchvision.ops.misc": ("torchvision.MISC",),
     "transformers.models.*.modeling_*": (
         "transformers.MODEL",
         "class MultiScaleDeformableAttention(",

@@ -7,6 +7,7 @@ the two group counts, which the shapes also give; and whether the mask counts.
 import functools
 import threading
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -190,4 +191,11 @@ def _switch_on(changes: Changes) -> None:
         changes.note("deform_conv2d")
 
 
+def _restore_empty_tensor_op(changes: Changes) -> None:
+    """Deformable DETR reads torchvision 0.16 as 0.1, and imports this to resize an empty batch."""
+    if not hasattr(changes.module, "_NewEmptyTensorOp"):
+        changes.set(changes.module, "_NewEmptyTensorOp", SimpleNamespace(apply=torch.reshape))
+
+
 OPERATOR = Rule(also=_switch_on)
+MISC = Rule(also=_restore_empty_tensor_op)
