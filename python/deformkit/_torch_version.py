@@ -8,6 +8,7 @@ import contextlib
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from operator import or_
 from types import SimpleNamespace
@@ -28,22 +29,12 @@ from torch.utils import flop_counter  # noqa: E402
 
 Kernel = Callable[..., Any]
 
+# What an older PyTorch cannot have. docs/install.md lists these, and PyTorch's own gaps.
+LIBTORCH = "linking a LibTorch program"
 DYNAMO_ONNX = "ONNX export with dynamo=True"
-# What an older PyTorch cannot have. docs/install.md lists these.
-FEATURES = {
-    "linking a LibTorch program": (2, 10),
-    DYNAMO_ONNX: (2, 8),
-    "ONNX opset 20, for 3D convolutions": (2, 4),
-    # These are PyTorch's own, and the tests skip them.
-    "opening a program that a later PyTorch exported": (2, 10),
-    "torch.export with dynamic sizes": (2, 7),
-    "torch.compile's cache of whole graphs": (2, 7),
-    "fully_shard": (2, 6),
-    "whole layers under weights_only=True": (2, 6),
-    "torch.library.opcheck": (2, 4),
-    "torch.compile over torch.func": (2, 4),
-    "float16 in the CPU's autocast and dense layers": (2, 4),
-}
+OPSET_20 = "ONNX opset 20, for 3D convolutions"
+EXPORT_AS = "export_as around torch.export"
+FEATURES = {LIBTORCH: (2, 10), DYNAMO_ONNX: (2, 8), EXPORT_AS: (2, 4), OPSET_20: (2, 4)}
 
 
 def shortfall(feature: str) -> str | None:
@@ -74,8 +65,8 @@ def present_kernel(name: str, key: str) -> Kernel:
     """What the dispatcher runs at this key, before `override`. It takes the call's keys first."""
     if VERSION >= (2, 9):
         return torch.library.get_kernel(name, key).call_boxed
-    # A kernel for all of autograd is still reached through another device's key.
-    return functools.partial(_call_at, name, "AutogradOther" if "Autograd" in key else key)
+    # This call takes a key literally, so autograd's kernel is under the key for all devices.
+    return functools.partial(_call_at, name, "Autograd" if "Autograd" in key else key)
 
 
 def override(library: torch.library.Library, kernels: dict[tuple[str, str], Kernel]) -> None:
@@ -88,9 +79,14 @@ def override(library: torch.library.Library, kernels: dict[tuple[str, str], Kern
         # A kernel that is replaced is out of reach here. A device's is overtaken one key earlier,
         # and the others stay, as they only call the operator again.
         elif key == "CPU":
-            library.impl(short_name, functools.partial(_select, name, kernels), "BackendSelect")
+            library.impl(short_name, _untraced(_select, name, kernels), "BackendSelect")
         elif key not in ("CUDA", "FuncTorchBatched") and not has_kernel(key):
-            library.impl(short_name, functools.partial(kernel, None), key)
+            library.impl(short_name, _untraced(kernel, None), key)
+
+
+def _untraced(kernel: Kernel, *leading: Any) -> Kernel:
+    """Where the operator breaks a graph, torch.compile would trace its kernel, and fail."""
+    return torch.compiler.disable(lambda *arguments: kernel(*leading, *arguments))
 
 
 def _call_at(name: str, key: str, _keys: Any, *arguments: Any) -> Any:
@@ -121,9 +117,10 @@ def is_exporting() -> bool:
     """It is for functions that torch.compile's tracer runs and does not trace."""
     if VERSION >= (2, 7):
         return torch.compiler.is_exporting()
-    frames = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
-    is_strict_export = getattr(getattr(frames, "current_tx", None), "export", False)
-    return is_strict_export or getattr(torch.compiler, "_is_compiling_flag", False)
+    if getattr(torch._guards._TLS, "tracing_context", None) is None:
+        return getattr(torch.compiler, "_is_compiling_flag", False)
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("torch.export", "torch._export")) for name in callers)
 
 
 # 2.6 ---------------------------------------------------------------------------------------------
@@ -209,6 +206,13 @@ def active_autocast_dtype(device_type: str) -> torch.dtype | None:
         return torch.get_autocast_gpu_dtype()
     return None
 
+
+def _is_autocasting() -> bool:
+    return torch.is_autocast_cpu_enabled() or torch.is_autocast_enabled()
+
+
+# On any device. An older torch.compile cannot trace the function that asks that at once.
+is_autocasting = torch._C._is_any_autocast_enabled if VERSION >= (2, 4) else _is_autocasting
 
 # 2.3 ---------------------------------------------------------------------------------------------
 

@@ -1,12 +1,11 @@
 """Fixtures that run one test on every back end. `pytest --device cuda` moves them to a GPU."""
 
-import inspect
-
 import pytest
 import torch
 
 from deformkit._runtime.registration import force_portable
-from deformkit._torch_version import DYNAMO_ONNX, shortfall
+from deformkit._torch_version import DYNAMO_ONNX
+from older_torch import lacks, skip_without, with_todays_defaults
 
 PORTABLE_PATH = "portable-path"
 
@@ -18,22 +17,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::deformkit.FallbackWarning")
     config.addinivalue_line("markers", "needs(feature): one that docs/install.md lists")
-    if shortfall(DYNAMO_ONNX):
-        torch.onnx.export = older_onnx_export(torch.onnx.export)
-
-
-def older_onnx_export(export):
-    """Gives it the keyword and the default opset that it has today."""
-    has_keyword = "dynamo" in inspect.signature(export).parameters
-    opset = min(20, torch.onnx._constants.ONNX_MAX_OPSET)
-
-    def call(*arguments, dynamo=False, opset_version=opset, **options):
-        if opset_version > opset:
-            pytest.skip(shortfall("ONNX opset 20, for 3D convolutions") or shortfall(DYNAMO_ONNX))
-        options |= {"dynamo": dynamo} if has_keyword else {}
-        return export(*arguments, opset_version=opset_version, **options)
-
-    return call
+    if lacks(DYNAMO_ONNX):
+        torch.onnx.export = with_todays_defaults(torch.onnx.export)
 
 
 def pytest_runtest_setup(item):
@@ -41,8 +26,7 @@ def pytest_runtest_setup(item):
     if getattr(item, "callspec", None) and item.callspec.params.get("dynamo"):
         features.append(DYNAMO_ONNX)
     for feature in features:
-        if cause := shortfall(feature):
-            pytest.skip(cause)
+        skip_without(feature)
 
 
 def chosen_device(config):

@@ -21,10 +21,12 @@ from torch import Tensor
 import deformkit
 from deformkit._cli import enable
 from deformkit._runtime import cuda
-from deformkit._runtime.library import FallbackWarning, load_failure
+from deformkit._runtime.internals import openmp_entry_points
+from deformkit._runtime.library import FallbackWarning, load_failure, loaded_libraries
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.registration import OPERATORS
 from deformkit._runtime.self_check import Passes, first_mismatch
+from deformkit._torch_version import FEATURES, shortfall
 
 _REINSTALL = (
     "Install deformkit again: pip install --force-reinstall --no-deps --no-cache-dir, followed by "
@@ -43,6 +45,8 @@ def _versions() -> Iterator[_Finding]:
     yield _Finding("deformkit", f"{deformkit.__version__}, in {Path(deformkit.__file__).parent}")
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
     yield _Finding("PyTorch", f"{torch.__version__}, {build}")
+    for feature in filter(shortfall, FEATURES):
+        yield _Finding("", f"{feature} needs {'.'.join(map(str, FEATURES[feature]))} or later")
     yield _Finding("Python", f"{platform.python_version()} on {platform.platform()}")
 
 
@@ -127,6 +131,10 @@ def _libraries() -> Iterator[_Finding]:
     loaded = [path for path in torch.ops.loaded_libraries if "libdeformkit" in Path(path).name]
     for path in sorted(loaded) or ["none"]:
         yield _Finding("Library loaded", path)
+    if loaded and not loaded_libraries():
+        cause = load_failure("binding") or "the compiled binding needs PyTorch 2.10 or later"
+        pool = "PyTorch's threads" if openmp_entry_points() else "threads that each call starts"
+        yield _Finding("", f"Python calls its C API, on {pool}, because {cause}")
 
 
 def _start_up() -> Iterator[_Finding]:

@@ -17,7 +17,7 @@ from deformkit._runtime.internals import (
 )
 from deformkit._runtime.onnx import is_exporting_onnx
 from deformkit._runtime.operator import Operator
-from deformkit._torch_version import is_exporting
+from deformkit._torch_version import EXPORT_AS, is_exporting, require
 
 Form = Literal["torchvision", "grid_sample"]
 
@@ -71,8 +71,10 @@ def export_as(form: Form) -> contextlib.AbstractContextManager[None]:
 @assume_constant_result
 def form_being_written() -> Form | None:
     """The form that `export_as` has chosen, if a tracer or an exporter is at work."""
-    is_recording = is_tracer_on() or is_exporting() or is_exporting_onnx()
-    return _chosen.get() if is_recording else None
+    if (form := _chosen.get()) is not None and is_exporting():
+        require(EXPORT_AS)
+        return form
+    return form if is_tracer_on() or is_exporting_onnx() else None
 
 
 def _in_form(operator: Operator, form: Form, arguments: Sequence[Any]) -> Tensor:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -62,9 +63,13 @@ def autograd_restored() -> Iterator[None]:
 
 def openmp_entry_points() -> list[Any]:
     """Those of PyTorch's thread pool, which its extension module links. Some builds have none."""
-    linked = ctypes.CDLL(torch._C.__file__)
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-    return [linked[name] for name in names] if all(hasattr(linked, n) for n in names) else []
+    # As in the dynamic linker's search, a preloaded runtime comes before the linked one.
+    for path in (None, torch._C.__file__) if sys.platform == "linux" else (torch._C.__file__,):
+        scope = ctypes.CDLL(path)
+        if all(hasattr(scope, name) for name in names):
+            return [scope[name] for name in names]
+    return []
 
 
 def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -75,7 +80,6 @@ def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]
 
 # Autocast: the public forms serve one type of device at a time, and refuse some types -------------
 
-is_autocasting = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
 
 # torch.func and forward AD -----------------------------------------------------------------------

@@ -5,7 +5,7 @@ import torch.onnx
 
 from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import assume_constant_result, requested_opset
-from deformkit._torch_version import DYNAMO_ONNX, STAND_IN_TENSORS, require
+from deformkit._torch_version import DYNAMO_ONNX, OPSET_20, STAND_IN_TENSORS, require
 
 
 @assume_constant_result
@@ -23,7 +23,7 @@ def require_opset(op: str, node: str, least: int) -> None:
     opset = requested_opset()
     if opset is not None and opset < least:
         if least > 19:
-            require("ONNX opset 20, for 3D convolutions" if least == 20 else DYNAMO_ONNX)
+            require(OPSET_20 if least == 20 else DYNAMO_ONNX)
         fail(
             op,
             f"ONNX has {node} from opset {least} on, but this export is for opset {opset}. "

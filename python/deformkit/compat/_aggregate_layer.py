@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from deformkit._gather.functions import deform_aggregate2d
 from deformkit._runtime.checks import check_count, check_divides, fail, plain_sizes, surely
-from deformkit._runtime.geometry import Geometry, extent_text
+from deformkit._runtime.geometry import Geometry, extent_text, output_size
 from deformkit.compat._precision import call_without_autocast, coordinates_for
 
 
@@ -87,11 +87,11 @@ class AggregateLayer(nn.Module):
     def _check_prediction_size(self, value: Tensor, features: Tensor) -> None:
         """The originals predict one set of offsets for each pixel of `features`."""
         options = ([self.kernel_size] * 2, [self.stride] * 2, [self.pad] * 4, [self.dilation] * 2)
-        geometry = Geometry(plain_sizes(value.shape[1:3]), *options)
-        size, layer = plain_sizes(features.shape[1:3]), type(self).__name__
+        extent, size = plain_sizes(value.shape[1:3]), plain_sizes(features.shape[1:3])
         if self.stride > 0 and any(
-            surely(found != needed) for found, needed in zip(size, geometry.output, strict=True)
+            surely(size[axis] != output_size(extent, *options)[axis]) for axis in range(2)
         ):
+            geometry, layer = Geometry(extent, *options), type(self).__name__
             fail(
                 layer,
                 f"the output would be {extent_text(geometry.output)} ({geometry}), but the offsets "

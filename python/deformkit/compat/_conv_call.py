@@ -54,7 +54,7 @@ def _call_eagerly(
     groups: int,
     offset_groups: int,
 ) -> Tensor:
-    input, offset, weight, bias, mask = (cast_like(tensors[1], tensor) for tensor in tensors)
+    input, offset, weight, bias, mask = [cast_like(tensors[1], tensor) for tensor in tensors]
     # What is skipped here, the operator refuses.
     if _are_images(input, offset, weight):
         _check_groups(op, input, offset, weight, groups, offset_groups)

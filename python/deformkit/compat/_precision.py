@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit._runtime.internals import is_autocasting
+from deformkit._torch_version import is_autocasting
 
 
 def is_float_tensor(value: object) -> bool:

@@ -388,9 +388,9 @@ class MultiScaleDeformableAttention(AttentionLayer):
             identity = kwargs["residual"]
         if reference_points is None or spatial_shapes is None:
             fail(_ATTENTION, "reference_points and spatial_shapes must both be given, by keyword.")
-        value = query if value is None else value
+        value_name, value = ("query", query) if value is None else ("value", value)
         check_projected(_ATTENTION, "query", query, None)
-        check_projected(_ATTENTION, "query" if value is query else "value", value, self.value_proj)
+        check_projected(_ATTENTION, value_name, value, self.value_proj)
         identity = query if identity is None else identity
         query = query if query_pos is None else query + query_pos
         if not self.batch_first:

@@ -20,6 +20,7 @@ from deformkit._runtime.checks import (
 )
 from deformkit._runtime.internals import is_scripting, is_tracing
 from deformkit._runtime.portable import widened
+from deformkit._torch_version import is_compiling
 from deformkit.layers.conv import Device
 from deformkit.layers.projections import check_projected, initialise
 
@@ -53,7 +54,7 @@ def _for_each_offset(pairs: Tensor, levels: int, points: int) -> Tensor:
 def _add_quotient(origins: Tensor, offsets: Tensor, extents: Tensor) -> Tensor:
     """In one pass over the offsets, unless a converter may get it: several lack `addcdiv`."""
     if not is_scripting():  # noqa: SIM102
-        if not (is_tracing() or torch.compiler.is_compiling()):
+        if not (is_tracing() or is_compiling()):
             return torch.addcdiv(origins, offsets, extents)
     return origins + offsets / extents
 

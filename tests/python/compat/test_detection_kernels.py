@@ -12,6 +12,7 @@ from compat_support import results
 from deformkit import ArgumentError
 from deformkit.compat._detection import MASKRCNN_KERNELS, MMCV_KERNELS
 from detection_support import ROIS, crowded_boxes, on_our_kernels
+from older_torch import lacks
 from support import DTYPES, assert_near
 
 
@@ -204,7 +205,9 @@ def test_masked_convolution(kernel, padding, device):
     with torch.autocast(device.type, torch.bfloat16):
         found = layer.to(device).float()(x.to(device).float(), mask.to(device))
     assert_near(found, expected, dtype=torch.bfloat16)
-    for dtype in DTYPES:
+    # mmcv's own Python multiplies.
+    lacks_float16 = lacks("float16 in the CPU's autocast and dense layers")
+    for dtype in [dtype for dtype in DTYPES if not (dtype == torch.float16 and lacks_float16)]:
         assert_near(layer.to(dtype)(x.to(device, dtype), mask.to(device)), expected)
 
 

@@ -1,5 +1,7 @@
 """The layers: their constructors, parameters and equality with what they replace."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torchvision
@@ -145,7 +147,7 @@ def test_a_bounded_layer_starts_as_its_convolution_and_survives_a_runaway_predic
     torch.testing.assert_close(layer(input), conv(input))
     assert layer.max_offset == 2 and "max_offset=2.0" in repr(layer)
     nn.init.constant_(layer.predictor.bias, -1e30)
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+    with nullcontext() if dtype == torch.float32 else torch.autocast("cpu", dtype):
         assert (layer.predictor(input)[0] == -2).all()
 
 

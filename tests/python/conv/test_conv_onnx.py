@@ -10,10 +10,12 @@ from torch import nn
 
 from conv_cases import layer_input, make_call, packed_layer, small_call
 from deformkit import DeformConv2d
+from deformkit._torch_version import OPSET_20
+from older_torch import lacks
 from support import assert_near, jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-NEEDS_OPSET_20 = pytest.mark.needs("ONNX opset 20, for 3D convolutions")
+NEEDS_OPSET_20 = pytest.mark.needs(OPSET_20)
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 
 
@@ -95,7 +97,10 @@ def test_float32_offsets_beside_a_float16_input_are_not_rounded(tmp_path, dynamo
 @pytest.mark.parametrize(("rank", "least"), [(1, 19), (2, 19), (3, 20)])
 def test_an_opset_that_is_too_old_is_refused(tmp_path, rank, least, dynamo):
     model, options = packed_layer(rank).eval(), {"opset_version": least - 1, "dynamo": dynamo}
-    with pytest.raises(RuntimeError, match=f"Pass opset_version={least} or later"):
+    advice = f"Pass opset_version={least} or later"
+    if least == 20 and lacks(OPSET_20):
+        advice = "needs PyTorch 2.4 or later"
+    with pytest.raises(RuntimeError, match=advice):
         export(model, (layer_input(rank),), tmp_path, **options)
 
 

@@ -10,11 +10,15 @@ import deformkit
 from conv_cases import layer_input
 from conv_reference import reference_conv
 from deformkit import ArgumentError, export_as
+from deformkit._torch_version import EXPORT_AS
 from deformkit.compat.mmcv import ModulatedDeformConv2dPack
 from deploy_cases import SERVED, check_network, make_case, network
+from older_torch import lacks
 from support import OperatorLog, assert_near, jit
 
 FORMS = ["torchvision", "grid_sample"]
+NEEDS_EXPORT = pytest.mark.needs(EXPORT_AS)
+NEEDS_DYNAMIC_SIZES = pytest.mark.needs("torch.export with dynamic sizes")
 both_forms = pytest.mark.parametrize("form", FORMS)
 
 
@@ -28,6 +32,11 @@ def exported(model, inputs, **options):
     program = torch.export.export(model, inputs, **options)
     targets = " ".join(str(node.target) for node in program.graph.nodes)
     return program.module(), targets.replace(".", "::")
+
+
+both_recorders = pytest.mark.parametrize(
+    "record", [traced, pytest.param(exported, marks=NEEDS_EXPORT)]
+)
 
 
 def assert_is_in_form(graph, form, kind="2d"):
@@ -46,7 +55,7 @@ def test_a_trace_runs_at_other_sizes(form, kind):
 
 
 @pytest.mark.parametrize(("form", "kind"), SERVED)
-@pytest.mark.needs("torch.export with dynamic sizes")
+@NEEDS_DYNAMIC_SIZES
 def test_an_exported_program_runs_at_other_sizes(form, kind):
     case, larger = make_case(kind), make_case(kind, grow=1)
     with export_as(form):
@@ -55,7 +64,7 @@ def test_an_exported_program_runs_at_other_sizes(form, kind):
     larger.check(module(*larger.inputs))
 
 
-@pytest.mark.parametrize("record", [traced, exported])
+@pytest.mark.parametrize("record", [traced, pytest.param(exported, marks=NEEDS_DYNAMIC_SIZES)])
 def test_levels_follow_the_feature_maps(record):
     class Detector(torch.nn.Module):
         def forward(self, features, locations, weights):
@@ -66,8 +75,9 @@ def test_levels_follow_the_feature_maps(record):
         case = make_case("attention-list", shapes=[size])
         return case, (case.inputs[0].unflatten(1, size).clone(), *case.inputs[1:])
 
-    axes = [dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC), None, None]
-    options = {"dynamic_shapes": axes} if record is exported else {}
+    options = {}
+    if record is exported:
+        options["dynamic_shapes"] = [dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC), None, None]
     with export_as("grid_sample"):
         module, graph = record(Detector(), make((4, 6))[1], **options)
     assert_is_in_form(graph, "grid_sample")
@@ -76,7 +86,7 @@ def test_levels_follow_the_feature_maps(record):
 
 
 @both_forms
-@pytest.mark.parametrize("record", [traced, exported])
+@both_recorders
 def test_another_library_s_layer(form, record):
     layer, input = ModulatedDeformConv2dPack(4, 6, 3, deform_groups=2), layer_input(2)
     torch.nn.init.normal_(layer.conv_offset.weight, std=0.3)
@@ -88,6 +98,7 @@ def test_another_library_s_layer(form, record):
 
 @both_forms
 @pytest.mark.parametrize("strict", [False, True])
+@NEEDS_DYNAMIC_SIZES
 def test_sizes_keep_the_range_that_was_asked_for(form, strict):
     model, larger = network(), layer_input(2, batch=2, grow=3)
     axes = {
@@ -102,6 +113,7 @@ def test_sizes_keep_the_range_that_was_asked_for(form, strict):
 
 
 @pytest.mark.parametrize(("form", "kind"), SERVED)
+@NEEDS_EXPORT
 def test_strict_export(form, kind):
     case = make_case(kind)
     with export_as(form):
@@ -153,7 +165,7 @@ def test_autocast_gives_the_dtype_of_an_eager_call(form):
 
 
 @both_forms
-@pytest.mark.parametrize("record", [traced, exported])
+@both_recorders
 def test_beside_a_patched_torchvision(form, record):
     model, input = network(), layer_input(2)
     with deformkit.patch_torchvision(), export_as(form):
@@ -170,6 +182,7 @@ def test_a_patched_call_of_torchvision_keeps_its_operator():
     assert_is_in_form(graph, "torchvision")
 
 
+@NEEDS_EXPORT
 def test_a_branch_of_torch_cond_takes_the_form_of_each_export():
     class Branching(torch.nn.Module):
         def __init__(self):
@@ -191,7 +204,7 @@ def test_a_branch_of_torch_cond_takes_the_form_of_each_export():
         assert_near(program.module()(-input), model.plain(-input, -input).double())
 
 
-@pytest.mark.parametrize("record", [traced, exported])
+@both_recorders
 @pytest.mark.parametrize("kind", ["3d", "aggregate", "attention-list"])
 def test_what_torchvision_cannot_express_is_refused(kind, record):
     case = make_case(kind)
@@ -201,7 +214,7 @@ def test_what_torchvision_cannot_express_is_refused(kind, record):
 
 
 @both_forms
-@pytest.mark.parametrize("record", [traced, exported])
+@both_recorders
 def test_a_bad_call_gets_our_message(form, record):
     case = make_case("2d", mask=False)
     input, offset = case.inputs
@@ -213,6 +226,13 @@ def test_a_bad_call_gets_our_message(form, record):
 def test_an_unknown_form_is_refused(form):
     with pytest.raises(ArgumentError, match="form must be 'torchvision' or 'grid_sample' but is"):
         export_as(form)
+
+
+@pytest.mark.skipif(not lacks(EXPORT_AS), reason="this PyTorch has it")
+def test_an_older_pytorch_refuses_and_does_not_write_our_operator():
+    with export_as("grid_sample"), pytest.raises(RuntimeError, match="needs PyTorch 2.4 or later"):
+        exported(network(), (layer_input(2),))
+    assert "deformkit::" in exported(network(), (layer_input(2),))[1]
 
 
 def test_eager_calls_and_torch_compile_keep_our_operator():

@@ -68,7 +68,7 @@ def _built_in(function):
 
 def attention(value, shapes, locations, weights, points=None, pick=None, padding=0):
     """The definition, in grid_sample. `pick` maps a level's locations to whole pixels instead."""
-    shapes = torch.as_tensor(shapes).tolist()
+    shapes = shapes.tolist() if torch.is_tensor(shapes) else shapes
     if points is None:
         locations = locations.reshape(*locations.shape[:3], -1, 2)
         points = [locations.shape[3] // len(shapes)] * len(shapes)

@@ -73,8 +73,8 @@ def test_what_nvcc_does_not_know_is_left_out_or_served_by_older_ptx(tmp_path):
     assert found == {"89-real", "120-virtual"}
 
 
-def test_pip_keeps_the_pre_release_in_nvidias_containers(tmp_path):
-    version = "2.10.0a0+b4e4ee81d3.nv25.12"
+@pytest.mark.parametrize("version", ["2.1.0a0+32f93b1", "2.10.0a0+b4e4ee81d3.nv25.12"])
+def test_pip_keeps_the_pre_release_in_nvidias_containers(tmp_path, version):
     metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
     write(tmp_path / f"torch-{version}.dist-info/METADATA", metadata)
     requirements = re.findall(r'"(torch[<>=].*?)"', (ROOT / "pyproject.toml").read_text())

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:deformkit left")
 
 ATTENTION, CONV = ["multi_scale_deform_attn"], ["deform_conv2d"]
 MSDA = "import MultiScaleDeformableAttention as MSDA"
+SIZES = LEVELS.tolist()  # An old torch.func cannot read a tensor's values.
 TAIL = (3, 2, 1, 2, 1, 0, 1, 1, 2, 3, 1.5)
 before_and_after = pytest.mark.parametrize("is_imported_first", [False, True])
 
@@ -43,7 +44,7 @@ def load_patched(tree, check):
 
 
 def attention(value, locations, weights):
-    return callers.attention(value, LEVELS, locations, weights)
+    return callers.attention(value, SIZES, locations, weights)
 
 
 @pytest.fixture

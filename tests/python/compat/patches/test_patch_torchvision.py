@@ -15,6 +15,7 @@ from torchvision.ops import deform_conv2d as imported_before_the_patch
 import deformkit
 from compat_support import assert_same, our_operators, randomise, results
 from conv_cases import small_call
+from deformkit._runtime.internals import has_kernel
 from support import assert_near, jit, run_python
 
 
@@ -96,6 +97,14 @@ def test_results_and_checkpoints_equal_torchvisions(modulated, zero_offsets, dev
     assert_same(results(ours.to(x), x), expected)
     with deformkit.patch_torchvision():
         assert_same(results(theirs, x), expected)
+
+
+def test_after_undo_torchvisions_own_kernels_give_every_gradient():
+    deformkit.patch_torchvision().undo()
+    call = small_call(2, dtype=torch.float64)
+    function = through_torchvision(call)
+    call.check(call.run(function=function))
+    assert our_operators(lambda: call.run(function=function)) == []
 
 
 def test_a_kernel_that_overhangs_by_less_than_the_stride():
@@ -212,7 +221,9 @@ def test_after_undo_torchvision_behaves_as_if_it_had_never_been_patched():
     model, x = Block(), torch.randn(2, 1, 4, 5, 7)
     assert our_operators(torch.vmap(model), x) == []
     torch.testing.assert_close(torch.vmap(model)(x)[:, 0], model(x[:, 0]))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    # An old torchvision has no shape rule, and so breaks the graph.
+    is_whole = has_kernel("torchvision::deform_conv2d", "Meta")
+    compiled = torch.compile(model, fullgraph=is_whole, backend="aot_eager")
     torch.testing.assert_close(results(compiled, x[0]), results(model, x[0]))
     with torch.autocast("cpu"):
         assert our_operators(model.conv, x[0], torch.zeros(1, 18, 5, 4)) == []
@@ -248,3 +259,14 @@ def test_onnx_export(dynamo, tmp_path):
     x = torch.randn(3, 4, 6, 16)
     (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model(x))
+
+
+def test_deformable_detr_finds_the_name_that_it_takes_from_an_old_torchvision():
+    with deformkit.patch():
+        from torchvision.ops.misc import _NewEmptyTensorOp
+
+        masks = torch.zeros(0, 1, 4, 6, requires_grad=True)
+        resized = _NewEmptyTensorOp.apply(masks, [0, 1, 8, 12])
+        resized.sum().backward()
+    assert (resized.shape, masks.grad.shape) == ((0, 1, 8, 12), masks.shape)
+    assert not hasattr(torchvision.ops.misc, "_NewEmptyTensorOp")

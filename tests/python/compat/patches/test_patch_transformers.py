@@ -30,7 +30,8 @@ SIZES = {
 
 def deformable_detr():
     backbone = transformers.ResNetConfig(**BACKBONE, out_indices=[2, 3, 4])
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, **SIZES)
+    for_version_4 = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, **for_version_4, **SIZES)
     return transformers.DeformableDetrForObjectDetection(config)
 
 

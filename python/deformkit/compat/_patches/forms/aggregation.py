@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deformkit._runtime.internals import is_autocasting
+from deformkit._torch_version import is_autocasting
 from deformkit.compat._aggregate_layer import aggregate
 from deformkit.compat._patches.forms.form import (
     Form,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deformkit._gather.functions import attention_gradients
-from deformkit._runtime.internals import is_autocasting
+from deformkit._torch_version import is_autocasting
 from deformkit.compat._attention_call import OUTSIDE, attend
 from deformkit.compat._patches.forms.form import (
     Form,

@@ -1,0 +1,88 @@
+"""What is particular to calling the C API from Python: kept plans, and a borrowed thread pool."""
+
+import ctypes.util
+import sys
+
+import pytest
+
+from deformkit._torch_version import FEATURES
+from older_torch import FIRST_RELEASES
+from support import run_python
+
+# On any PyTorch, as the binding does not load.
+THROUGH_THE_C_API = """
+    import torch
+
+    def refuse(path, load=torch.ops.load_library):
+        if "libdeformkit_cpu" in path:
+            raise OSError("a planted failure")
+        load(path)
+
+    torch.ops.load_library = refuse
+    import deformkit
+    from conv_cases import make_call, small_call
+"""
+
+
+def test_the_manual_lists_what_an_older_pytorch_is_refused():
+    assert FEATURES.items() <= FIRST_RELEASES.items()
+
+
+def test_a_kept_plan_serves_only_its_own_kind_of_call_and_few_are_kept():
+    run_python(f"""{THROUGH_THE_C_API}
+    import pytest
+    from deformkit._runtime.c_api import kernels
+    from deformkit._runtime.registration import _c_api_kernels
+    from gather_reference import reference_attention
+    from support import assert_near
+
+    kernels._KEPT_PLANS = 6
+    for dtype in (torch.float32, torch.float64) * 2:
+        for layout in (torch.contiguous_format, torch.channels_last):
+            for _ in range(2):
+                call = small_call(2, dtype=dtype)
+                input = call.tensors["input"]
+                call.tensors["input"] = torch.randn_like(input).contiguous(memory_format=layout)
+                call.check()
+    assert len(_c_api_kernels._plans) == 6
+
+    # The same tensor, with other levels in it.
+    shapes = torch.tensor([[2, 6]])
+    tensors = [torch.rand(1, 12, 1, 4), torch.rand(1, 3, 1, 1, 2, 2), torch.rand(1, 3, 1, 1, 2)]
+    value, locations, weights = tensors
+    for size in [(2, 6), (3, 4)]:
+        shapes[0] = torch.tensor(size)
+        found = deformkit.multi_scale_deform_attn(value, shapes, locations, weights)
+        options = dict(spatial_shapes=[size], edge_gradient=True)
+        assert_near(found, reference_attention(tensors, found, options)[0])
+
+    value.untyped_storage().resize_(0)
+    with pytest.raises(deformkit.ArgumentError, match="value reaches element"):
+        deformkit.multi_scale_deform_attn(value, shapes, locations, weights)
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+@pytest.mark.parametrize("is_preloaded", [False, True])
+def test_the_kernels_run_on_pytorchs_threads(is_preloaded, monkeypatch):
+    if is_preloaded:
+        monkeypatch.setenv("LD_PRELOAD", ctypes.util.find_library("gomp"))
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+    run_python(f"""{THROUGH_THE_C_API}
+    from pathlib import Path
+
+    def wake_ups():
+        statuses = (task / "status" for task in Path("/proc/self/task").iterdir())
+        return {{status: status.read_text().partition("voluntary")[2] for status in statuses}}
+
+    call = make_call(channels=32, out_channels=32, size=(64, 64))
+    torch.set_num_threads(3)
+    alone = wake_ups()
+    torch.ones(1 << 20).sum()
+    before = wake_ups()
+    for _ in range(3):
+        call.function(*call.tensors.values())
+    after, pool = wake_ups(), before.keys() - alone.keys()
+    assert after.keys() == before.keys()
+    assert pool and all(after[thread] != before[thread] for thread in pool)
+    """)
