@@ -103,22 +103,34 @@ check-gpu-code: $(call packages,disassembler) install-for-tests ## Count the CUD
 	PATH="$$(echo $(abspath $(VENV))/lib/python*/site-packages/nvidia/cu13/bin):$$PATH" \
 	  $(BIN)/python tools/check_gpu_code.py $(BUILD)/src/cuda/libdeformkit_cuda.so
 
-OLDEST := build/oldest-torch
-$(OLDEST)/.created:
-	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --no-compile 'torch==2.10.*' numpy pytest
+# TORCH=2.7 chooses another release. uv finds or fetches a Python for which 2.1 has wheels.
+OLDEST_TORCH := 2.1
+TORCH ?= $(OLDEST_TORCH)
+TORCH_PYTHON ?= 3.11
+OLDER := build/torch-$(TORCH)
+$(OLDER)/.created: pyproject.toml | $(call packages,uv)
+	$(UV) venv --quiet --clear --python $(TORCH_PYTHON) $(OLDER)
+	$(UV) pip install --quiet --python $(OLDER) 'torch==$(TORCH).*' --group older-torch
+	$(UV) pip install --quiet --python $(OLDER) --no-deps --group mmcv-lite
 	@touch $@
 
 # The tests that lean most on PyTorch's internals, with the very libraries that `make test` built.
-OLDEST_TESTS := saved test_package.py conv/test_conv_autograd.py conv/test_conv_errors.py \
-  runtime/test_derivatives.py runtime/test_freed_storage.py gather/test_gather_features.py
+OLDEST_TESTS ?= @tests/packaging/oldest_torch_tests.txt
+OLDER_PYTHON := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE \
+  PYTHONPATH=$(abspath $(OLDER))/package:tests/python/helpers $(OLDER)/bin/python
 .PHONY: test-oldest-torch
-test-oldest-torch: install-for-tests $(OLDEST)/.created ## Run a part of the tests on PyTorch 2.10
-	rm -rf $(OLDEST)/package && mkdir $(OLDEST)/package && cp -r python/deformkit $(OLDEST)/package
-	cp $(VENV)/lib/python*/site-packages/deformkit/*.so $(OLDEST)/package/deformkit
-	PYTHONPATH=$(abspath $(OLDEST))/package $(OLDEST)/bin/python -m pytest -k 'not onnx' \
-	  $(addprefix tests/python/,$(OLDEST_TESTS)) $(ARGS)
-	LD_LIBRARY_PATH="$$(echo $(abspath $(OLDEST))/lib/python*/site-packages/torch/lib)" \
+test-oldest-torch: install-for-tests $(OLDER)/.created ## Run a part of the tests on PyTorch 2.1, or on TORCH
+	rm -rf $(OLDER)/package $(OLDER)/saved && mkdir $(OLDER)/package
+	cp -r python/deformkit $(OLDER)/package
+	cp $(VENV)/lib/python*/site-packages/deformkit/*.so $(OLDER)/package/deformkit
+	$(OLDER_PYTHON) -m pytest -n auto --maxprocesses 4 $(OLDEST_TESTS) $(ARGS)
+	$(OLDER_PYTHON) tests/python/saved/saved_files.py $(OLDER)/saved
+	SAVED_FILES=$(OLDER)/saved $(BIN)/python -m pytest tests/python/saved/against_older_torch.py
+
+.PHONY: test-first-stable-torch
+test-first-stable-torch: ## Run them, and the GPU's products, on PyTorch 2.10: the binding's oldest
+	$(MAKE) test-oldest-torch TORCH=2.10
+	LD_LIBRARY_PATH="$$(echo $(CURDIR)/build/torch-2.10/lib/python*/site-packages/torch/lib)" \
 	  $(BUILD)/tests/cuda/deformkit_products_tests --gtest_brief=1
 
 .PHONY: test-large
@@ -281,6 +293,7 @@ format: $(call packages,lint) ## Format every source file
 
 .PHONY: check-all
 check-all: lint test test-oldest-torch test-large test-mmcv ## Run the linters and all the tests
+check-all: test-first-stable-torch
 check-all: test-sanitize test-tsan test-clang test-wide test-arm test-old-cpus
 check-all: test-deploy test-projects check-gpu-code test-cuda-archs test-cuda-old rehearse-gpu
 

@@ -17,7 +17,9 @@ uv_platform.manylinux_2_28_x86_64 := x86_64-manylinux_2_28
 uv_platform.manylinux_2_28_aarch64 := aarch64-manylinux_2_28
 uv_platform.win_amd64 := x86_64-pc-windows-msvc
 uv_platform.macosx_11_0_arm64 := aarch64-apple-darwin
-torch.oldest := 'torch==2.10.*'
+torch.oldest := 'torch==$(OLDEST_TORCH).*' 'numpy<2'
+# The first with the stable ABI, and so the oldest that loads the binding.
+torch.first-stable := 'torch==2.10.*'
 torch.newest := torch
 # uv links one copy of each package into all these folders.
 UV := UV_SYSTEM_CERTS=1 UV_PYTHON=$(BIN)/python MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv
@@ -27,8 +29,8 @@ install_for = $(UV) pip install --quiet --python-platform $(uv_platform.$(1)) --
 # The wheels are built against the newest PyTorch, whose headers pass on more of an error's cause.
 build/torch/newest/%/torch/version.py: | $(call packages,dist)
 	$(call install_for,$*,build/torch/newest/$*) --no-deps $(torch.newest)
-build/torch/oldest/%/torch/version.py: | $(call packages,dist)
-	$(call install_for,$*,build/torch/oldest/$*) --no-deps $(torch.oldest)
+build/torch/first-stable/%/torch/version.py: | $(call packages,dist)
+	$(call install_for,$*,build/torch/first-stable/$*) --no-deps $(torch.first-stable)
 
 WHEEL_CUDA := OFF
 wheel-manylinux_2_28_x86_64: WHEEL_CUDA := ON
@@ -52,12 +54,14 @@ sdist: $(call packages,dist)
 wheels: sdist $(PLATFORMS:%=wheel-%) ## Write the sdist and the four wheels to dist/ (needs micromamba)
 
 .PHONY: check-wheels
-check-wheels: wheels $(foreach age,oldest newest,$(PLATFORMS:%=build/torch/$(age)/%/torch/version.py))
+check-wheels: wheels $(PLATFORMS:%=build/torch/first-stable/%/torch/version.py)
 check-wheels: ## Check their contents, tags, imported symbols and GPU code
 	$(BIN)/python -m pytest tests/packaging/test_wheels.py $(ARGS)
 
 # CUDA builds of PyTorch come from PyPI, and CPU-only ones from conda-forge.
-WHEEL_ENVS := cuda-oldest cuda-newest cpu-oldest cpu-newest
+WHEEL_ENVS := cuda-oldest cuda-first-stable cuda-newest cpu-oldest cpu-newest
+conda.oldest := 'pytorch=$(OLDEST_TORCH).*=cpu*' 'numpy<2'
+conda.newest := 'pytorch=*=cpu*'
 TEST_PACKAGES := numpy pytest torchvision
 .PRECIOUS: build/wheel-tests/cuda-%/.created build/wheel-tests/cpu-%/.created
 build/wheel-tests/cuda-%/.created: | $(call packages,dist)
@@ -65,18 +69,20 @@ build/wheel-tests/cuda-%/.created: | $(call packages,dist)
 	$(UV) pip install --quiet --python $(@D) $(torch.$*) $(TEST_PACKAGES)
 	@touch $@
 build/wheel-tests/cpu-%/.created:
-	$(call conda_create,$(@D)) python=3.11 'pytorch=$(if $(filter oldest,$*),2.10.*,*)=cpu*' \
-	  $(TEST_PACKAGES) pip scikit-build-core
+	$(call conda_create,$(@D)) python=3.11 $(conda.$*) $(TEST_PACKAGES) pip scikit-build-core
 	@touch $@
 
 # The operator and bad-input tests, which need no compiler.
 WHEEL_TESTS := @tests/packaging/wheel_tests.txt
-test-wheel-cuda-%: WHEEL_TESTS += tests/python/runtime/test_cuda_library.py \
+test-wheel-cuda-first-stable test-wheel-cuda-newest: WHEEL_TESTS += \
+  tests/python/runtime/test_cuda_library.py \
   --deselect tests/python/runtime/test_cuda_library.py::test_it_needs_only_the_stable_abi
 .PHONY: test-linux-wheel $(WHEEL_ENVS:%=test-wheel-%)
-test-linux-wheel: $(WHEEL_ENVS:%=test-wheel-%) ## Test the x86-64 wheel on four builds of PyTorch
+test-linux-wheel: $(WHEEL_ENVS:%=test-wheel-%) ## Test the x86-64 wheel on five builds of PyTorch
 $(WHEEL_ENVS:%=test-wheel-%): test-wheel-%: build/wheel-tests/%/.created wheel-manylinux_2_28_x86_64
-	$(UV) pip install --quiet --python $(<D)/bin/python --no-deps --reinstall dist/*_x86_64.whl
+	@# With no index, this fails unless the wheel takes the PyTorch that is there.
+	$(UV) pip install --quiet --python $(<D)/bin/python --no-index --reinstall-package deformkit \
+	  dist/*_x86_64.whl
 	! ls $(<D)/bin | grep -E '^(.*-)?(cc|gcc|[cg]\+\+|clang|nvcc)$$'
 	env -i PATH=$(abspath $(<D))/bin python -m pytest $(WHEEL_TESTS) $(ARGS)
 
@@ -90,8 +96,8 @@ WINDOWS_PYTHON := bash -o pipefail -c '"$$@" 2>&1 | cat' -- \
   env -u PYTHONDONTWRITEBYTECODE $(WINE) $(WINDOWS)/python.exe
 $(WINDOWS)/.created: | $(call packages,dist)
 	$(call conda_create,$(@D)) --platform win-64 python=3.11
-	$(call install_for,win_amd64,$(@D)/Lib/site-packages) --python-version 3.11 $(torch.oldest) \
-	  $(TEST_PACKAGES)
+	$(call install_for,win_amd64,$(@D)/Lib/site-packages) --python-version 3.11 \
+	  $(torch.first-stable) $(TEST_PACKAGES)
 	$(WINE) winecfg -v win10
 	@touch $@
 

@@ -44,7 +44,8 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, windows-2025, macos-15]
-        torch: ["torch==2.10.*", "torch"]
+        # The oldest, the first with the stable ABI, and the newest.
+        torch: ["torch==2.1.* numpy==1.*", "torch==2.10.*", "torch"]
     runs-on: ${{ matrix.os }}
     defaults:
       run:
@@ -55,12 +56,12 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: "3.11"
       - uses: actions/download-artifact@v5
         with:
           name: dist
           path: dist
-      - run: python -m pip install --no-cache-dir "${{ matrix.torch }}" torchvision numpy pytest
+      - run: set -f && python -m pip install --no-cache-dir ${{ matrix.torch }} torchvision numpy pytest
       - run: python -m pip install --no-index --find-links dist --only-binary deformkit deformkit
       - run: python -m deformkit doctor
       - run: python -m pytest @tests/packaging/wheel_tests.txt

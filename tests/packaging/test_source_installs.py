@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CONDA_PYTHON = ROOT / "build/wheel-tests/cpu-oldest/bin/python"
-OLDEST_TORCH = "torch==2.10.*"
+# The oldest for which the binding is built. The one from conda-forge gets only the C API.
+FIRST_STABLE_TORCH = "torch==2.10.*"
 # The depth of the Makefile's build folders, so that ccache has the objects already.
 BUILD_FOLDER = "-Cbuild-dir=build/release"
 PIP_INSTALL = "-m", "pip", "install", "--no-cache-dir", "--no-build-isolation", BUILD_FOLDER
@@ -72,15 +73,15 @@ def test_uv_builds_the_sdist_in_isolation(python, sdist, tmp_path):
     run_main_job(python)
 
 
-def test_pip_builds_the_sdist_against_the_pytorch_of_conda_forge(sdist):
+def test_pip_builds_the_sdist_against_the_oldest_pytorch_of_conda_forge(sdist):
     run(CONDA_PYTHON, "-m", "pip", "uninstall", "--yes", "deformkit")
     run(CONDA_PYTHON, *PIP_INSTALL, "--no-index", sdist)
     run_main_job(CONDA_PYTHON)
 
 
-def test_pip_builds_a_git_url_with_clang_and_the_whole_suite_passes_on_the_oldest_pytorch(python):
+def test_pip_builds_a_git_url_with_clang_and_the_whole_suite_passes_on_pytorch_2_10(python):
     run("git", "clone", "--quiet", ROOT, "clone")
-    uv_install(python, OLDEST_TORCH, "pip", "--group", "clone/pyproject.toml:test")
+    uv_install(python, FIRST_STABLE_TORCH, "pip", "--group", "clone/pyproject.toml:test")
     uv_install(python, "--no-deps", "--group", "clone/pyproject.toml:mmcv-lite")
     run(python, *PIP_INSTALL, f"git+{ROOT.as_uri()}", CXX="clang++", DEFORMKIT_CUDA="OFF")
     run_main_job(python)

@@ -51,7 +51,7 @@ def test_a_wheel_holds_the_package_and_its_libraries_and_needs_only_pytorch(plat
     assert {name for name in names if ".dist-info/" not in name} == expected
     licences = {Path(name).name for name in names if ".dist-info/licenses/" in name}
     assert licences == {"LICENSE", "THIRD-PARTY-NOTICES.txt"}
-    assert re.findall(r"^Requires-Dist: ([^;\n]*)$", metadata, re.MULTILINE) == ["torch>=2.10.0a0"]
+    assert re.findall(r"^Requires-Dist: ([^;\n]*)$", metadata, re.MULTILINE) == ["torch>=2.1.0a0"]
     assert wheel_for(platform).stat().st_size <= 60 * 2**20
 
 
@@ -116,7 +116,7 @@ def test_the_c_library_exports_its_api_and_needs_only_the_system(platform, tmp_p
     assert all(SYSTEM_LIBRARIES.fullmatch(name) for name in needed_libraries(library))
 
 
-@pytest.mark.parametrize("release", ["oldest", "newest"])
+@pytest.mark.parametrize("release", ["first-stable", "newest"])
 @pytest.mark.parametrize("platform", LIBRARIES)
 def test_pytorch_has_every_symbol_that_a_library_imports(platform, release, tmp_path):
     folder = ROOT / "build/torch" / release / platform / "torch/lib"
