@@ -9,7 +9,7 @@ import functools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import or_
 from types import SimpleNamespace
 from typing import Any
@@ -50,7 +50,21 @@ def require(feature: str) -> None:
         raise RuntimeError(f"deformkit: {cause}.")
 
 
+# 2.10 --------------------------------------------------------------------------------------------
+
 HAS_STABLE_ABI = VERSION >= (2, 10)
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether others have the same type, layout and dispatch keys, the thread's included."""
+    guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
+    is_recording = torch.is_grad_enabled()
+    # A kernel runs below autograd. This brings back the keys that its caller had.
+    with torch.inference_mode(torch.is_inference_mode_enabled()):
+        torch.set_grad_enabled(is_recording)
+        guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guard.check
+
 
 # 2.9 ---------------------------------------------------------------------------------------------
 

@@ -9,6 +9,7 @@ The *native* kernels are those of the compiled libraries.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -36,25 +37,33 @@ def _have_tangents(arguments: Sequence[object]) -> bool:
     )
 
 
-def _save_and_run(ctx: Any, op: Callable[..., Any], options: Any, *tensors: Tensor | None) -> Any:
+def _save_and_run(
+    shortcut: Any, ctx: Any, op: Callable[..., Any], options: Any, *tensors: Tensor | None
+) -> Any:
     """The forward pass of both autograd Functions."""
     ctx.options = options
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
     if is_in_torch_func():
         return call_at_next_level(op, *tensors, *options)
+    if shortcut and (output := shortcut(tensors + options)) is not None:
+        return output
     with below_autograd():
         return op(*tensors, *options)
 
 
 class AutogradKernels:
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, shortcut: Callable[..., Any] | None) -> None:
+        """`shortcut` is the C API's way past the dispatcher, which gives None where it has none."""
+        self._shortcut = shortcut
         self._operator, self._count = operator, len(operator.tensor_names)
         self._forward_op = direct_call(operator.forward_op)
         # The name shows in `grad_fn` and in profiles.
         name = "".join(word.capitalize() for word in operator.name.split("_"))
-        self._first = AutogradFunction(name, _save_and_run, self._first_gradients)
-        self._second = AutogradFunction(f"{name}Gradient", _save_and_run, self._second_gradients)
+        first = partial(_save_and_run, partial(shortcut, operator, False) if shortcut else None)
+        second = partial(_save_and_run, None)
+        self._first = AutogradFunction(name, first, self._first_gradients)
+        self._second = AutogradFunction(f"{name}Gradient", second, self._second_gradients)
 
     def forward(self, *arguments: Any) -> Any:
         """The forward operator's kernel."""
@@ -69,6 +78,8 @@ class AutogradKernels:
                 return operator.portable(*arguments)
         if is_grad_enabled() and any_requires_grad(*arguments[:count]):
             return self._first.apply(operator.forward_op, arguments[count:], *arguments[:count])
+        if self._shortcut and (output := self._shortcut(operator, False, arguments)) is not None:
+            return output
         with below_autograd():
             return self._forward_op(*arguments)
 
@@ -95,7 +106,7 @@ class AutogradKernels:
             gradients = operator.portable_gradients(*arguments)
         elif is_grad_enabled() or is_in_forward_ad() or is_in_torch_func():
             gradients = operator.backward_op(*arguments)
-        else:
+        elif not (self._shortcut and (gradients := self._shortcut(operator, True, arguments))):
             # Nothing will differentiate this, so the call can skip the Python of `backward`.
             with below_autograd():
                 gradients = operator.backward_op(*arguments)

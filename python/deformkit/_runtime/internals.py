@@ -46,6 +46,11 @@ def direct_call(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(torch._C._dispatch_call_boxed, handle)
 
 
+def is_watched() -> bool:
+    """Whether a dispatch mode or the profiler must see every operator."""
+    return dispatch_mode_count() > 0 or torch._C._autograd._profiler_enabled()
+
+
 def add_tags(op: OpOverload, tags: Sequence[torch.Tag]) -> None:
     """Tags an operator for torch.compile. The stable ABI can do that only from PyTorch 2.12 on."""
     op._tags = [*op._tags, *tags]

@@ -47,7 +47,7 @@ def register(operator: Operator) -> Entry:
         return Entry(operator, operator.forward_op)
     forward, backward = operator.forward_op, operator.backward_op
 
-    autograd = AutogradKernels(operator)
+    autograd = AutogradKernels(operator, _c_api_kernels.shortcut if _c_api_kernels else None)
     LIBRARY.impl(forward, autograd.forward, "Autograd")
     LIBRARY.impl(backward, autograd.backward, "Autograd")
     # A kernel for a device's own key takes precedence over these.
@@ -77,6 +77,8 @@ def force_portable() -> Iterator[None]:
             # Every call passes this key just before it reaches its device's kernel.
             library.impl(operator.forward_op, operator.portable_forward, "BackendSelect")
             library.impl(operator.backward_op, operator.portable_backward, "BackendSelect")
+        if _c_api_kernels is not None:
+            _c_api_kernels.forget_plans()  # A kept plan is a way past the dispatcher.
         yield
 
 

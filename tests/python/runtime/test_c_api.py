@@ -1,13 +1,17 @@
-"""What is particular to calling the C API from Python: kept plans, and a borrowed thread pool."""
+"""What is particular to calling the C API from Python: kept plans, and borrowed threads."""
 
 import ctypes.util
 import sys
 
 import pytest
+import torch
 
+from compat_support import our_operators
+from conv_cases import small_call
+from deformkit._runtime.registration import OPERATORS, force_portable
 from deformkit._torch_version import FEATURES
 from older_torch import FIRST_RELEASES
-from support import run_python
+from support import assert_near, run_python
 
 # On any PyTorch, as the binding does not load.
 THROUGH_THE_C_API = """
@@ -86,3 +90,49 @@ def test_the_kernels_run_on_pytorchs_threads(is_preloaded, monkeypatch):
     assert after.keys() == before.keys()
     assert pool and all(after[thread] != before[thread] for thread in pool)
     """)
+
+
+def zero_tensor(weight):
+    """It has no memory, and this slice's address is not even null."""
+    return torch._efficientzerotensor((len(weight) + 1, *weight.shape[1:]))[1:]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("change", "factor"),
+    [
+        (torch.clone, 1),
+        (torch._neg_view, -1),
+        (zero_tensor, 0),
+        (lambda weight: weight.mT.contiguous().mT, 1),
+    ],
+)
+def test_a_repeated_call_still_notices_what_only_the_dispatcher_would(change, factor, mode):
+    call = small_call(2, bias=False)
+    input, offset, weight, _, mask = call.tensors.values()
+    expected = call.reference()["output"]
+    with mode():
+        for _ in range(2):
+            for _ in range(3):
+                assert_near(call.function(input, offset, weight, None, mask), expected)
+            found = call.function(input, offset, change(weight), None, mask)
+            assert_near(found, factor * expected)
+            assert found.is_inference() == (mode is torch.inference_mode)
+
+
+def test_a_repeated_call_is_still_seen_by_modes_the_profiler_and_the_portable_path(monkeypatch):
+    call = small_call(2)
+
+    def run():
+        return call.function(*call.tensors.values())
+
+    for _ in range(3):
+        run()
+    with torch.profiler.profile() as profile:
+        run()
+    assert "deformkit::deform_conv2d" in {event.name for event in profile.events()}
+    assert our_operators(run) == ["deform_conv2d"]
+    run()
+    monkeypatch.setattr(OPERATORS["deform_conv2d"], "portable", lambda *_: torch.tensor(7.0))
+    with force_portable():
+        assert (run() == 7).all()

@@ -1,7 +1,6 @@
 """The kernels and the private operators that the libraries of src/torch would register."""
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_char_p, c_void_p, cast
 from functools import partial
@@ -15,10 +14,11 @@ from deformkit._runtime.c_api import header
 from deformkit._runtime.c_api.plan import Plan
 from deformkit._runtime.checks import check_reach
 from deformkit._runtime.cuda import ROUTES
-from deformkit._runtime.internals import openmp_entry_points
+from deformkit._runtime.internals import is_watched, openmp_entry_points
 from deformkit._runtime.library import note_failure
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.schemas import SCHEMAS
+from deformkit._torch_version import HAS_STABLE_ABI, tensor_guard
 
 # More than the layers of any one network. A plan takes a few KiB, and up to 32 KiB of scratch.
 _KEPT_PLANS = 256
@@ -26,6 +26,8 @@ _SWITCHES = (
     "*, bool deterministic, bool allow_tf32, bool widen_float16, str route, int chunk_bytes, "
     "int pass_images"
 )
+_Key = tuple[Any, ...]
+_PLAIN_TYPES = {type(None), bool, int, float, tuple}
 _PLANS_RESULTS = "(str, int, int)"
 
 
@@ -34,7 +36,7 @@ class Kernels:
         self._library = header.Library(path)
         if not self._library.deformkit_has_cuda():
             note_failure("cuda", f"{path.name} was built without CUDA")
-        self._plans: OrderedDict[tuple[Any, ...], Plan] = OrderedDict()
+        self._plans: dict[_Key, Plan] = {}
         self._isa = c_char_p()
         # A second pool would fight PyTorch's. Where that is out of reach, a run starts threads.
         self._openmp = (c_void_p * 3)(*(cast(f, c_void_p) for f in openmp_entry_points()))
@@ -105,17 +107,58 @@ class Kernels:
     # A run takes its plan out of the cache, so no other thread can have it, and puts it back last.
 
     def _run_on_cpu(self, operator: Operator, is_backward: bool, *given: Any) -> Any:
-        key = (operator, torch.get_num_threads(), self._cpu_isa(), *map(_describe, given))
-        plan = self._plans.pop(key, None) or self._plan(operator, is_backward, given)
+        outline = self._outline(operator, is_backward, given)
+        key = (outline, *_describe(given))
+        # The latest plan of an outline is kept under that, where `shortcut` finds it.
+        plan = self._plans.pop(outline, None)
+        if plan is None or plan.key != key:
+            if plan is not None:
+                self._keep(plan.key, plan)
+            plan = self._plans.pop(key, None) or self._plan(operator, is_backward, given)
+            plan.key = key
+        if plan.guard is None and not HAS_STABLE_ABI:
+            plan.guard = tensor_guard(plan.tensors_of(given))
         results = plan.run(given)
-        self._keep(key, plan)
-        return tuple(results) if is_backward else results[0]
+        self._keep(outline, plan)
+        return results
+
+    def shortcut(self, operator: Operator, is_backward: bool, given: Sequence[Any]) -> Any:
+        """Runs a kept plan in half the time that the dispatcher takes to, or else returns None."""
+        if type(given[0]) is not Tensor or not given[0].is_cpu or is_watched():
+            return None
+        try:
+            plan = self._plans.pop(outline := self._outline(operator, is_backward, given))
+        except (AttributeError, LookupError, RuntimeError, TypeError):
+            return None  # The call is new, or has a fault that the kernel will name.
+        results = None
+        if plan.guard is not None and plan.guard(*plan.tensors_of(given)):
+            results = plan.run(given)
+        else:
+            plan.guard = None
+        self._plans[outline] = plan
+        return results
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+
+    def _outline(self, operator: Operator, is_backward: bool, given: Sequence[Any]) -> _Key:
+        """All that a plan depends on, but for the tensors' layouts, which are slow to read."""
+        count, weight = is_backward + len(operator.tensor_names), given[is_backward + 2]
+        return (
+            operator,
+            torch.get_num_threads(),
+            self._cpu_isa(),
+            weight if weight is None else weight.shape,
+            given[0] if given[0] is None else given[0].shape,
+            *map(type, given[:count]),
+            *_describe(given[count:]),
+        )
 
     def _run_on_gpu(
         self, operator: Operator, is_backward: bool, *given: Any, **switches: Any
     ) -> Any:
         places = [(t.device, t.data_ptr() % 16) for t in given if isinstance(t, Tensor)]
-        key = (operator, *switches.items(), *places, *map(_describe, given))
+        key = (operator, *switches.items(), *places, *_describe(given))
         plan = self._plans.pop(key, None) or self._plan(operator, is_backward, given, **switches)
         plan.resources.stream = torch.cuda.current_stream(given[0].device).cuda_stream
         shapes = given[is_backward + len(operator.tensor_names)]
@@ -134,26 +177,31 @@ class Kernels:
         finally:
             plan.resources.multiply = header.Multiply()
         self._keep(key, plan)
-        return tuple(results) if is_backward else results[0]
+        return results
 
-    def _keep(self, key: tuple[Any, ...], plan: Plan) -> None:
+    def _keep(self, key: _Key, plan: Plan) -> None:
         self._plans[key] = plan
         if len(self._plans) > _KEPT_PLANS:
-            self._plans.popitem(last=False)
+            self._plans.pop(list(self._plans)[0], None)  # noqa: RUF015 (`list` is atomic)
 
 
-def _describe(argument: Any) -> Any:
+def _describe(given: Sequence[Any]) -> list[Any]:
     """All that a plan depends on, in a form that can be a key."""
-    if type(argument) is list:
-        return tuple(argument)
-    if not isinstance(argument, Tensor):
-        return argument
-    dtype = argument.dtype
-    # Attention's sizes are part of its plan if the host can read them.
-    if not dtype.is_floating_point and argument.is_cpu and argument.shape[1:] == (2,):
-        check_reach("multi_scale_deform_attn", "spatial_shapes", argument)
-        return dtype, str(argument.tolist())
-    return argument.shape, argument.stride(), dtype
+    facts: list[Any] = []
+    for argument in given:
+        if (kind := type(argument)) is list:
+            facts.append(tuple(argument))
+        elif kind in _PLAIN_TYPES:
+            facts.append(argument)
+        elif (dtype := argument.dtype) in header.DTYPES or not argument.is_cpu:
+            facts += argument.shape, argument.stride(), dtype
+        elif argument.shape[1:] == (2,):
+            # Attention's sizes are part of its plan if the host can read them.
+            check_reach("multi_scale_deform_attn", "spatial_shapes", argument)
+            facts += dtype, str(argument.tolist())
+        else:
+            facts.append(object())  # No call with such a tensor is valid.
+    return facts
 
 
 def _multiply(

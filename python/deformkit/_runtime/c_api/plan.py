@@ -3,8 +3,9 @@
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import CDLL, addressof, byref, c_size_t, c_void_p, create_string_buffer, pointer
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -51,16 +52,19 @@ def _pointers(views: Sequence[header.DLTensor | None]) -> Any:
 class _Allocation:
     """How to make a result, or scratch."""
 
-    def __init__(self, op: str, purpose: str, layout: Layout, dtype: torch.dtype) -> None:
-        self._op, self._purpose, self.dtype = op, purpose, dtype
+    def __init__(
+        self, op: str, purpose: str, layout: Layout, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._op, self._purpose = op, purpose
+        self._model = torch.empty(0, dtype=dtype, device=device)  # Keywords are slow to parse.
         self.sizes, self.strides = tuple(layout.sizes), layout.strides()
         self._bytes = math.prod(self.sizes) * dtype.itemsize
 
-    def make(self, device: torch.device) -> Tensor:
+    def make(self) -> Tensor:
         try:
-            tensor = torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
+            tensor = self._model.new_empty_strided(self.sizes, self.strides)
         except RuntimeError as error:
-            if device.type != "cpu":
+            if not self._model.is_cpu:
                 raise
             what = f"{self._purpose}, of shape {shape_text(self.sizes)}. {_BATCH_ADVICE}"
             raise RuntimeError(
@@ -98,26 +102,30 @@ class Plan:
             purposes, names = [f"grad_{name}" for name in names], ["grad_output", *names]
         else:
             layouts, arguments, purposes = [operator.check(*given)], given, ["the output"]
-        self._place = arguments[0].device
+        self._is_backward, place = is_backward, arguments[0].device
+        self.key: Any = None
+        self.tensors_of = itemgetter(*(i for i, t in enumerate(given) if isinstance(t, Tensor)))
+        # It is made of tensors that reached the kernel, so their like need no dispatcher.
+        self.guard: Callable[..., bool] | None = None
 
-        # For each tensor that is given: its place and name, its view, and the elements it spans.
+        # For each tensor that is given: its index and name, its view, and the elements it spans.
         views = [
             t if t is None else self._view(t.shape, t.stride(), t.dtype)
             for t in given[: len(names)]
         ]
         self._given = []
-        for place, (view, tensor) in enumerate(zip(views, given, strict=False)):
+        for index, (view, tensor) in enumerate(zip(views, given, strict=False)):
             if view is not None:
                 view.data = tensor.data_ptr()  # A GPU's plan depends on the alignment.
                 steps = zip(tensor.shape, tensor.stride(), strict=True)
                 span = 1 + sum((size - 1) * stride for size, stride in steps)
-                self._given.append((place, names[place], view, span, tensor.element_size()))
+                self._given.append((index, names[index], view, span, tensor.element_size()))
 
         # A gradient that is not wanted has no view, and no elements.
         self._results: list[tuple[_Allocation, header.DLTensor | None]] = []
         for purpose, layout, model in zip(purposes, layouts, arguments, strict=False):
             dtype = (model if layout else arguments[0]).dtype
-            result = _Allocation(name, purpose, layout or Layout([0]), dtype)
+            result = _Allocation(name, purpose, layout or Layout([0]), dtype, place)
             self._results.append(
                 (result, layout and self._view(result.sizes, result.strides, dtype))
             )
@@ -136,7 +144,7 @@ class Plan:
         self._run_arguments = (handle, inputs, *ends, byref(self.resources))
         size = self.resources.workspace_bytes = self.info.workspace_bytes
         self._scratch: _Allocation | None = _Allocation(
-            name, "scratch", Layout([size]), torch.uint8
+            name, "scratch", Layout([size]), torch.uint8, place
         )
         # The scratch of the run in progress, for the matrix product.
         self.workspace: Tensor | None = None
@@ -148,22 +156,23 @@ class Plan:
         layout = header.integers(sizes), header.integers(strides)
         return header.DLTensor(None, self._device, len(sizes), header.DTYPES[dtype], 1, *layout)
 
-    def run(self, given: Sequence[Any]) -> list[Tensor]:
-        for place, name, view, span, item_bytes in self._given:
-            tensor = given[place]
+    def run(self, given: Sequence[Any]) -> Any:
+        """Returns the output, or the gradients."""
+        for index, name, view, span, item_bytes in self._given:
+            tensor = given[index]
             if (tensor.storage_offset() + span) * item_bytes > tensor.untyped_storage().nbytes():
                 check_reach(self._name, name, tensor)
             view.data = tensor.data_ptr()
         results = []
         for allocation, result_view in self._results:
-            results.append(allocation.make(self._place))
+            results.append(result := allocation.make())
             if result_view is not None:
-                result_view.data = results[-1].data_ptr()
+                result_view.data = result.data_ptr()
         if self._scratch is not None:
-            self.workspace = self._scratch.make(self._place)
+            self.workspace = self._scratch.make()
             self.resources.workspace = self.workspace.data_ptr()
         status = self._run(*self._run_arguments)
         self.workspace = None
         if status != 0:
             self._library.check(status)
-        return results
+        return tuple(results) if self._is_backward else results[0]
