@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 CPU, CUDA = 1, 2
+UNSUPPORTED = 2
 # DLPack's code and bits.
 DTYPES = {
     torch.float16: (2, 16),

@@ -76,7 +76,10 @@ class Kernels:
 
     def _cuda_obstacle(self, tensor: Tensor) -> str:
         status = self._library.deformkit_check_device(header.CUDA, tensor.device.index or 0)
-        return self._library.deformkit_last_error().decode() if status else ""
+        if status == header.UNSUPPORTED:
+            return self._library.deformkit_last_error().decode()
+        self._library.check(status)  # Any other failure may pass, so it must not be remembered.
+        return ""
 
     def _plan(
         self, operator: Operator, is_backward: bool, given: Sequence[Any], **switches: Any
