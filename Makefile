@@ -83,7 +83,7 @@ docs: $(call packages,docs) ## Build the manual as a site in build/site; fails o
 	$(BIN)/zensical build --clean --strict
 
 .PHONY: test
-test: test-cpp test-python ## Run the C++ and the Python tests
+test: test-cpp test-python test-emulated ## Run the C++ and the Python tests
 
 .PHONY: test-cpp
 test-cpp: install-for-tests
@@ -91,11 +91,28 @@ test-cpp: install-for-tests
 
 # The workers share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 4
+GPU_ONLY_TESTS := runtime/test_cuda_gpu.py runtime/test_cuda_failures.py
+ON_GPU := -p gpu_selection --device cuda
 # With a GPU, the tests that take a device run a second time, on it.
 .PHONY: test-python
 test-python: install-for-tests
-	$(PYTEST) $(ARGS)
-	$(if $(and $(GPU_ARCHS),$(filter-out OFF,$(CUDA))),$(PYTEST) -p gpu_selection --device cuda $(ARGS))
+	$(PYTEST) $(addprefix --deselect tests/python/,$(GPU_ONLY_TESTS)) $(ARGS)
+	$(if $(and $(GPU_ARCHS),$(filter-out OFF,$(CUDA))),$(PYTEST) $(ON_GPU) $(ARGS))
+
+# Without one, the quickest of them run on emulated GPUs, once for each way of calling the kernels.
+# The self-check is slow there, so only the tests of it turn it on.
+EMULATED_TESTS ?= $(GPU_ONLY_TESTS) $(patsubst %,runtime/test_%.py,freed_storage spoiled_calls) \
+  $(patsubst %,conv/test_conv_%.py,errors extremes layouts pytorch) \
+  $(patsubst %,gather/test_gather_%.py,errors values) \
+  compat/patches/test_patch_torchvision.py tools/test_explain.py
+EMULATED_WAYS = $(if $(GPU_ARCHS),,$(dir $(wildcard $(abspath $(BUILD))/tests/cuda/pytorch/*/*.so)))
+.PHONY: test-emulated
+test-emulated: install-for-tests ## Run the GPU's Python tests on the emulator
+	@$(if $(EMULATED_WAYS),,echo "The emulated GPUs need Linux, PyTorch built for CUDA, and no real GPU")
+	for way in $(EMULATED_WAYS); do \
+	  DEFORMKIT_EMULATED=$$way PYTHONPATH=$(CURDIR)/tests/cuda/pytorch DEFORMKIT_SELF_CHECK=0 \
+	  $(PYTEST) $(ON_GPU) -k 'not portable-path' $(addprefix tests/python/,$(EMULATED_TESTS)) \
+	  $(ARGS) || exit; done
 
 .PHONY: check-gpu-code
 check-gpu-code: TORCH_CUDA_ARCH_LIST := $(COUNTED_ARCHS)

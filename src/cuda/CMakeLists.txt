@@ -15,6 +15,7 @@ set(kernel_sources
 set(api_sources api.cpp conv/cublas.cu)
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM api_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(deformkit_cuda_kernel_sources ${kernel_sources} PARENT_SCOPE)
 set(deformkit_cuda_sources ${kernel_sources} ${api_sources} PARENT_SCOPE)
 if(NOT deformkit_has_cuda)
   return()
@@ -60,12 +61,10 @@ endif()
 
 if(DEFORMKIT_BUILD_TORCH)
   # A library of its own, because CPU builds of PyTorch lack the symbols that it needs.
-  add_library(deformkit_cuda MODULE ../torch/cuda_library.cpp ../torch/cuda_runtime.cpp
-                                    ../torch/products.cpp)
+  add_library(deformkit_cuda MODULE)
   deformkit_target_defaults(deformkit_cuda)
-  target_compile_definitions(deformkit_cuda PRIVATE USE_CUDA)
-  target_link_libraries(deformkit_cuda PRIVATE deformkit_cuda_objects CUDA::cudart_static
-                                               deformkit_binding ${torch_cuda_library})
+  target_link_libraries(deformkit_cuda PRIVATE deformkit_cuda_binding deformkit_cuda_objects
+                                               CUDA::cudart_static)
   set_target_properties(deformkit_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   install(TARGETS deformkit_cuda LIBRARY DESTINATION deformkit)
 endif()

@@ -22,6 +22,15 @@ if(NOT APPLE AND NOT WIN32)
                       LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 endif()
 
+# src/cuda links this with the kernels, and the tests link it with the emulator's.
+if(torch_cuda_library)
+  add_library(deformkit_cuda_binding OBJECT EXCLUDE_FROM_ALL cuda_library.cpp cuda_runtime.cpp
+                                                             products.cpp)
+  deformkit_target_defaults(deformkit_cuda_binding)
+  target_compile_definitions(deformkit_cuda_binding PRIVATE USE_CUDA)
+  target_link_libraries(deformkit_cuda_binding PUBLIC deformkit_binding ${torch_cuda_library})
+endif()
+
 if(APPLE)
   # A LibTorch program could not link a module here. The path to PyTorch is that of a pip install.
   add_library(deformkit_cpu SHARED cpu_library.cpp kept_pages.cpp)

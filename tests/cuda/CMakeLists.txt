@@ -23,21 +23,23 @@ add_library(deformkit_emulator STATIC emulator/block.cpp emulator/cublas.cpp emu
             emulator/machine.cpp emulator/numbers.cpp emulator/tensor_cores.cpp)
 deformkit_target_defaults(deformkit_emulator)
 target_include_directories(deformkit_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_options(deformkit_emulator PRIVATE -O2 -fno-sanitize=all -fno-builtin
-                       INTERFACE -O1 -fsanitize=address -fno-strict-aliasing)
+set_target_properties(deformkit_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
+target_compile_options(deformkit_emulator
+                       PRIVATE -O2 -fno-sanitize=all -fno-builtin -fno-semantic-interposition
+                       INTERFACE -O1 -fno-strict-aliasing)
 target_compile_definitions(deformkit_emulator INTERFACE DEFORMKIT_EMULATOR)
-target_link_options(deformkit_emulator INTERFACE -fsanitize=address)
 
 find_package(GTest REQUIRED)
 set_source_files_properties(${deformkit_cuda_sources} PROPERTIES LANGUAGE CXX)
 add_library(deformkit_emulated_cuda STATIC ${deformkit_cuda_sources})
 deformkit_target_defaults(deformkit_emulated_cuda)
 target_link_libraries(deformkit_emulated_cuda PUBLIC deformkit deformkit_emulator)
+target_compile_options(deformkit_emulated_cuda PUBLIC -fsanitize=address)
+target_link_options(deformkit_emulated_cuda PUBLIC -fsanitize=address)
 
-deformkit_add_c_library(deformkit_c_emulated SHARED cuda.cpp)
+deformkit_add_c_library(deformkit_c_emulated OBJECT cuda.cpp)
 target_link_libraries(deformkit_c_emulated PRIVATE deformkit_emulated_cuda)
 
-# The C API's objects are linked in, so that they and the tests share one emulator.
 add_executable(deformkit_cuda_tests
   $<TARGET_OBJECTS:deformkit_c_emulated>
   c_api_test.cpp
@@ -61,4 +63,8 @@ if(DEFORMKIT_BUILD_TORCH)
   target_link_libraries(deformkit_products_tests PRIVATE deformkit_emulated_cuda deformkit_binding
                                                          deformkit_test_support GTest::gtest_main)
   add_test(NAME cuda_pytorch_products COMMAND deformkit_products_tests)
+endif()
+
+if(torch_cuda_library AND CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT DEFORMKIT_SANITIZE)
+  add_subdirectory(pytorch)
 endif()

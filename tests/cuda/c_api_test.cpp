@@ -105,7 +105,7 @@ TEST(CudaCApi, PacksAConstantWeightOnce) {
 TEST(CudaCApi, RunsOnTheTensorsGpuAndEachRunsStream) {
   emulator::Machine& machine = emulator::reset_machine();
   machine.gpus.push_back(emulator::kT4);
-  machine.current = 1;
+  emulator::Machine::current = 1;
   Conv conv(case_3x3(1, 12, 7, 4));
   deformkit_product last{};
   conv.call.settings.allow_tf32 = 1;
@@ -119,11 +119,11 @@ TEST(CudaCApi, RunsOnTheTensorsGpuAndEachRunsStream) {
     for (const emulator::Launch& launch : machine.launches) {
       EXPECT_TRUE(launch.stream == conv.call.resources.stream && launch.device == 0) << launch.name;
     }
-    EXPECT_EQ(machine.current, 1);
+    EXPECT_EQ(emulator::Machine::current, 1);
   }
   EXPECT_TRUE(last.allow_tf32 && last.workspace_bytes == 256);
 
-  machine.current = machine.device_selections = 0;
+  emulator::Machine::current = machine.device_selections = 0;
   EXPECT_EQ(conv.call.forward(), DEFORMKIT_OK);
   EXPECT_EQ(machine.device_selections, 0);
 }

@@ -59,6 +59,14 @@ def device(pytestconfig):
 
 
 @pytest.fixture
+def gpu(device):
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda")
+    with torch.cuda.device(device):
+        yield device
+
+
+@pytest.fixture
 def native(request, device, monkeypatch):
     """Runs the test with each set of native kernels that the device has."""
     return select_kernels(request.param, device, monkeypatch)

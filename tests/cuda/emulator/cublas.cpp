@@ -16,6 +16,7 @@ struct cublasContext {
 namespace {
 
 using emulator::machine;
+using emulator::Machine;
 using std::int64_t;
 
 std::string last_message;
@@ -62,7 +63,7 @@ const char* cublasGetStatusString(cublasStatus_t /*status*/) { return last_messa
 
 cublasStatus_t cublasCreate(cublasHandle_t* handle) {
   if (!machine().relaxed_capture) return refuse("an allocation that would end a graph capture");
-  *handle = new cublasContext{machine().current};
+  *handle = new cublasContext{Machine::current};
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -91,7 +92,7 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(
   const bool tf32 = compute_type == CUBLAS_COMPUTE_32F_FAST_TF32;
   const Matrices one{alpha, c_type};
   const Matrices zero{beta, c_type};
-  if (handle->device != machine().current) return refuse("a handle of another device");
+  if (handle->device != Machine::current) return refuse("a handle of another device");
   if (!handle->has_workspace) return refuse("no workspace, so it would allocate one");
   if (!left.fits(m, k) || !right.fits(k, n) || !result.fits(m, n)) return refuse("bad strides");
   if (a_type != b_type || wide != (a_type == CUDA_R_64F) || (tf32 && a_type != CUDA_R_32F) ||

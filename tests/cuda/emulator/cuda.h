@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <typeinfo>
 
 #include "emulator/block.h"
 #include "emulator/numbers.h"
@@ -184,11 +185,13 @@ namespace emulator {
 struct Function {
   const void* address;
   const char* name;
+  const char* type;
   int launch_bound;
 };
 
 // Adds work to the machine's list, and fails if that is the work that the GPU refuses.
-cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared);
+cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared,
+                   const char* type = "");
 
 cudaError_t read_attributes(cudaFuncAttributes* attributes);
 cudaError_t allow_shared_bytes(const void* function, int bytes);
@@ -210,9 +213,10 @@ cudaError_t cudaFuncSetAttribute(Entry* entry, cudaFuncAttribute /*which*/, int 
 template <class Kernel>
 cudaError_t cudaLaunchKernel(void (*entry)(Kernel, std::int64_t), dim3 grid, dim3 block,
                              void** arguments, std::size_t shared_bytes, cudaStream_t stream) {
-  return emulator::launch({reinterpret_cast<const void*>(entry), Kernel::kName, Kernel::kThreads},
-                          grid, block, shared_bytes, stream, [&] {
-                            entry(*static_cast<const Kernel*>(arguments[0]),
-                                  *static_cast<const std::int64_t*>(arguments[1]));
-                          });
+  const emulator::Function function{reinterpret_cast<const void*>(entry), Kernel::kName,
+                                    typeid(Kernel).name(), Kernel::kThreads};
+  const Kernel kernel = *static_cast<const Kernel*>(arguments[0]);
+  const std::int64_t first_block = *static_cast<const std::int64_t*>(arguments[1]);
+  return emulator::launch(function, grid, block, shared_bytes, stream,
+                          [=] { entry(kernel, first_block); });
 }

@@ -1,6 +1,7 @@
 #include "emulator/machine.h"
 
 #include <algorithm>
+#include <mutex>
 #include <new>
 #include <numeric>
 
@@ -11,14 +12,23 @@ namespace {
 
 constexpr int kDefaultSharedBytes = 48 << 10;
 
-std::string last_message;
+thread_local std::string last_message;
+
+// The host's threads take turns with the machine's records, and with its one set of fibers.
+std::mutex turn;
 
 cudaError_t refuse(cudaError_t status, const std::string& message) {
   last_message = message;
   return status;
 }
 
+cudaError_t submit(cudaStream_t stream, const Work& work) {
+  const std::string fault = machine().submit(stream, work);
+  return fault.empty() ? cudaSuccess : refuse(cudaErrorLaunchFailure, fault);
+}
+
 cudaError_t check_limits(const Function& function, dim3 grid, dim3 block, std::size_t shared) {
+  const std::lock_guard lock(turn);
   const Machine& state = machine();
   const deformkit::cuda::Device& device = state.gpu().device;
   const auto threads = static_cast<int>(block.x);
@@ -27,7 +37,7 @@ cudaError_t check_limits(const Function& function, dim3 grid, dim3 block, std::s
       threads > function.launch_bound) {
     return refuse(cudaErrorInvalidConfiguration, "invalid configuration argument");
   }
-  const auto allowed = state.allowed_shared_bytes.find({state.current, function.address});
+  const auto allowed = state.allowed_shared_bytes.find({Machine::current, function.address});
   const int limit =
       allowed == state.allowed_shared_bytes.end() ? kDefaultSharedBytes : allowed->second;
   if (shared <= static_cast<std::size_t>(limit)) return cudaSuccess;
@@ -36,11 +46,13 @@ cudaError_t check_limits(const Function& function, dim3 grid, dim3 block, std::s
 
 }  // namespace
 
-cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared) {
+cudaError_t record(const char* name, cudaStream_t stream, std::int64_t blocks, std::size_t shared,
+                   const char* type) {
+  const std::lock_guard lock(turn);
   Machine& state = machine();
   const bool refused = static_cast<int>(state.launches.size()) == state.refused_launch;
   state.launches.push_back(
-      {name, state.current, stream, blocks, static_cast<std::int64_t>(shared)});
+      {name, Machine::current, stream, blocks, static_cast<std::int64_t>(shared), type});
   if (!refused) return cudaSuccess;
   return refuse(cudaErrorLaunchOutOfResources, "too many resources requested for launch");
 }
@@ -69,6 +81,7 @@ Machine& machine() {
 
 Machine& reset_machine(const Gpu& gpu, Order order) {
   machine() = Machine{};
+  Machine::current = 0;
   machine().gpus = {gpu};
   machine().order = order;
   return machine();
@@ -84,31 +97,37 @@ cudaError_t read_attributes(cudaFuncAttributes* attributes) {
 }
 
 cudaError_t allow_shared_bytes(const void* function, int bytes) {
+  const std::lock_guard lock(turn);
   if (bytes > machine().gpu().device.shared_bytes_per_block) {
     return refuse(cudaErrorInvalidValue, "too much shared memory");
   }
-  machine().allowed_shared_bytes[{machine().current, function}] = bytes;
+  machine().allowed_shared_bytes[{Machine::current, function}] = bytes;
   return cudaSuccess;
 }
 
 cudaError_t launch(const Function& function, dim3 grid, dim3 block, std::size_t shared_bytes,
                    cudaStream_t stream, const std::function<void()>& body) {
   cudaError_t status = check_limits(function, grid, block, shared_bytes);
-  if (status == cudaSuccess) status = record(function.name, stream, grid.x, shared_bytes);
+  if (status == cudaSuccess)
+    status = record(function.name, stream, grid.x, shared_bytes, function.type);
   if (status != cudaSuccess) return status;
   const std::int64_t last = machine().blocks_to_run();
   const auto count = static_cast<int>(last < 0 ? grid.x : std::min<std::int64_t>(last, grid.x));
-  for (const int index : machine().arrange(count)) {
-    const std::string error =
-        run_block(grid.x - count + index, static_cast<int>(block.x), shared_bytes, body);
-    if (!error.empty()) return refuse(cudaErrorLaunchFailure, error);
-  }
-  return cudaSuccess;
+  return submit(stream, [=]() -> std::string {
+    const std::lock_guard lock(turn);
+    for (const int index : machine().arrange(count)) {
+      std::string fault =
+          run_block(grid.x - count + index, static_cast<int>(block.x), shared_bytes, body);
+      if (!fault.empty()) return fault;
+    }
+    return "";
+  });
 }
 
 }  // namespace emulator
 
 using emulator::machine;
+using emulator::Machine;
 
 const char* cudaGetErrorString(cudaError_t /*status*/) { return emulator::last_message.c_str(); }
 
@@ -122,7 +141,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaGetDevice(int* device) {
   if (machine().driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
   if (machine().gpus.empty()) return cudaErrorNoDevice;
-  *device = machine().current;
+  if (machine().is_busy) return emulator::refuse(cudaErrorLaunchFailure, "the device is busy");
+  *device = Machine::current;
   return cudaSuccess;
 }
 
@@ -130,7 +150,7 @@ cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= static_cast<int>(machine().gpus.size())) {
     return emulator::refuse(cudaErrorInvalidDevice, "invalid device ordinal");
   }
-  machine().current = device;
+  Machine::current = device;
   ++machine().device_selections;
   return cudaSuccess;
 }
@@ -184,6 +204,8 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream
   // With `last_blocks`, each stands for a MiB at the end.
   const std::int64_t last = machine().blocks_to_run();
   const std::size_t written = last < 0 ? bytes : std::min<std::size_t>(bytes, last << 20);
-  std::memset(static_cast<char*>(data) + (bytes - written), value, written);
-  return cudaSuccess;
+  return emulator::submit(stream, [=] {
+    std::memset(static_cast<char*>(data) + (bytes - written), value, written);
+    return std::string();
+  });
 }

@@ -28,12 +28,17 @@ struct Launch {
   deformkit::cuda::Stream stream;
   std::int64_t blocks;
   std::int64_t shared_bytes;
+  const char* type = "";  // The kernel's C++ type, mangled.
 };
+
+// A kernel or a memset. It returns its fault, or an empty string.
+using Work = std::function<std::string()>;
 
 struct Machine {
   std::vector<Gpu> gpus = {kH100};
-  int current = 0;
+  static inline thread_local int current = 0;
   int driver_version = 13000;
+  bool is_busy = false;  // As while another process has the GPU to itself.
   bool has_code = true;  // Whether the build has this GPU's architecture.
   // Without it, the runtime may report a missing symbol rather than a missing image.
   bool misses_symbol = false;
@@ -51,6 +56,9 @@ struct Machine {
   bool relaxed_capture = false;
   // The index in `launches` of one that the GPU refuses.
   int refused_launch = -1;
+  // A stream that holds work back, or captures it, takes this one's place.
+  std::function<std::string(deformkit::cuda::Stream, const Work&)> submit =
+      [](deformkit::cuda::Stream, const Work& work) { return work(); };
 
   std::vector<Launch> launches;
   std::map<std::pair<int, const void*>, int> allowed_shared_bytes;

@@ -14,6 +14,7 @@ from conv_cases import (
     small_call,
 )
 from deformkit import DeformConv2d
+from emulated_gpu import needs_a_real_gpu
 from support import assert_near, jit, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
@@ -41,6 +42,7 @@ def test_one_compiled_graph_serves_every_size(device, rank):
     assert counter.frame_count == 1
 
 
+@needs_a_real_gpu("driver")
 def test_inductor_runs_the_fused_operators_on_channels_last(device):
     call = make_call(device)
     call.tensors["input"] = call.tensors["input"].to(memory_format=torch.channels_last)
@@ -50,6 +52,7 @@ def test_inductor_runs_the_fused_operators_on_channels_last(device):
 
 @pytest.mark.large
 @pytest.mark.parametrize("rank", RANKS)
+@needs_a_real_gpu("driver")
 def test_inductor_compiles_a_packed_layer(device, rank):
     layer = packed_layer(rank, device).double()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)

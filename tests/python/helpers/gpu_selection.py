@@ -1,4 +1,4 @@
-"""A pytest plugin for tools/gpu_check.sh: it keeps the tests that run on the chosen device.
+"""A pytest plugin for runs on a GPU, real or emulated: it keeps the tests that take a device.
 
 It also names each failure at once, and keeps a CUDA error from failing the tests that follow.
 """

@@ -9,20 +9,16 @@ from torch.profiler import ProfilerActivity, profile
 from conv_cases import LAYER_KINDS, make_call
 from deformkit import PackedDeformConv2d, explain
 from deformkit._runtime import cuda
+from deformkit._runtime.library import loaded_libraries
 from deformkit._runtime.registration import OPERATORS
 from deformkit._runtime.self_check import exact_noise, moved
+from deformkit._torch_version import VERSION
+from emulated_gpu import IS_EMULATED, needs_a_real_gpu, take_launches
 from support import DTYPES, assert_near, run_python
 
 every_operator = pytest.mark.parametrize("name", OPERATORS)
-
-
-@pytest.fixture
-def gpu(device):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    gpu = device if device.type == "cuda" else torch.device("cuda")
-    with torch.cuda.device(gpu):
-        yield gpu
+# The emulated GPU is slow, but has few multiprocessors, and shuffles the blocks of every launch.
+BATCH, SIDE, REPEATS = (2, 16, 2) if IS_EMULATED else (8, 64, 30)
 
 
 @pytest.fixture
@@ -32,11 +28,9 @@ def set_deterministic():
 
 
 @pytest.fixture
-def set_precision():
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    yield functools.partial(setattr, matmul, "fp32_precision")
-    matmul.fp32_precision = before
+def allow_tf32():
+    yield functools.partial(setattr, torch.backends.cuda.matmul, "allow_tf32")
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 class Example:
@@ -95,6 +89,7 @@ def test_every_kernel_of_a_forced_route(gpu, monkeypatch, name, dtype, flags):
         example.check(example.run())
 
 
+@pytest.mark.skipif(VERSION < (2, 7), reason="this PyTorch has no such switch")
 def test_sums_stay_in_float32_when_pytorch_allows_float16_ones(gpu):
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     try:
@@ -105,37 +100,45 @@ def test_sums_stay_in_float32_when_pytorch_allows_float16_ones(gpu):
 
 
 @every_operator
-def test_every_kernel_with_tf32(gpu, set_precision, name):
-    set_precision("tf32")
+def test_every_kernel_with_tf32(gpu, allow_tf32, name):
+    allow_tf32(True)
     for example in Example.all(name, gpu):
         example.check(example.run(), torch.float16)  # It has as many digits.
 
 
-def assert_ran(call, *kernels):
-    call.run()  # The self-check launches kernels too.
+def kernels_of(call):
+    if IS_EMULATED:
+        take_launches()
+        call.run()
+        return [kernel for _, kernel in take_launches()]
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         call.run()
         torch.cuda.synchronize()
-    names = [event.name for event in profiler.events() if "deformkit" in event.name]
+    return [event.name for event in profiler.events() if "deformkit" in event.name]
+
+
+def assert_ran(call, *kernels):
+    call.run()  # The self-check launches kernels too.
+    names = kernels_of(call)
     for kernel in kernels:
         assert any(kernel in name for name in names), names
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision", "least_major", "products"),
+    ("dtype", "tf32", "least_major", "products"),
     [
-        (torch.float16, "ieee", 7, "float16"),
-        (torch.bfloat16, "ieee", 8, "bfloat16"),
-        (torch.float32, "tf32", 8, "tf32"),
-        (torch.float32, "ieee", 0, "float32"),
-        (torch.float64, "tf32", 0, "float64"),
+        (torch.float16, False, 7, "float16"),
+        (torch.bfloat16, False, 8, "bfloat16"),
+        (torch.float32, True, 8, "tf32"),
+        (torch.float32, False, 0, "float32"),
+        (torch.float64, True, 0, "float64"),
     ],
 )
-def test_a_dense_layer_runs_the_columns_route(
-    gpu, set_precision, dtype, precision, least_major, products
-):
-    set_precision(precision)
-    if torch.cuda.get_device_capability(gpu)[0] < least_major:
+def test_a_dense_layer_runs_the_columns_route(gpu, allow_tf32, dtype, tf32, least_major, products):
+    allow_tf32(tf32)
+    # Without the binding, PyTorch may be too old to give float32 sums of float16 factors.
+    is_widened = dtype == torch.float16 and not loaded_libraries()
+    if is_widened or torch.cuda.get_device_capability(gpu)[0] < least_major:
         products = "float32"
     call = make_call(gpu, dtype, **LAYER_KINDS["dense"])
     assert f"products in {products}," in explain(**call.tensors, padding=1)
@@ -144,7 +147,13 @@ def test_a_dense_layer_runs_the_columns_route(
 
 def test_a_large_narrow_layer_runs_the_fused_kernel(gpu):
     call = make_call(
-        gpu, torch.float16, batch=8, channels=64, out_channels=64, size=(64, 64), offset_groups=1
+        gpu,
+        torch.float16,
+        batch=BATCH,
+        channels=64,
+        out_channels=64,
+        size=(SIDE, SIDE),
+        offset_groups=1,
     )
     has_tensor_cores = torch.cuda.get_device_capability(gpu)[0] >= 8
     assert_ran(call, "FusedForward" if has_tensor_cores else "SampleColumns")
@@ -200,8 +209,11 @@ def test_a_cuda_graph_replays_both_passes(gpu, set_deterministic, name, determin
         check_in_a_graph(example)
 
 
-@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
+@pytest.mark.parametrize(
+    "allocator", ["native", pytest.param("cudaMallocAsync", marks=needs_a_real_gpu("driver"))]
+)
 def test_the_first_call_of_a_process_may_be_captured(gpu, monkeypatch, allocator):
+    monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "1")
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"backend:{allocator}")
     code = """
         import sys, warnings, torch
@@ -221,9 +233,14 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one(gpu, name):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs a second GPU")
     current = torch.cuda.current_device()
-    for example in Example.all(name, torch.device("cuda", 1 if current == 0 else 0)):
+    other = 1 if current == 0 else 0
+    if IS_EMULATED:
+        take_launches()
+    for example in Example.all(name, torch.device("cuda", other)):
         example.check(example.run())
         assert torch.cuda.current_device() == current
+    if IS_EMULATED:  # Its GPUs share their memory, so the results cannot show this.
+        assert {index for index, _ in take_launches()} == {other}
 
 
 @pytest.mark.parametrize("stray", ["input", "offset"])
@@ -237,10 +254,10 @@ def test_a_tensor_that_was_left_on_the_cpu_is_named(gpu, stray):
 
 def colliding_call(gpu, kind):
     """Every sample of a tap lands near one pixel, in enough blocks to fill a GPU."""
-    call = make_call(gpu, batch=4, size=(48, 48), spread=0.3, **LAYER_KINDS[kind])
+    call = make_call(gpu, batch=BATCH, size=(SIDE, SIDE), spread=0.3, **LAYER_KINDS[kind])
     offset = call.tensors["offset"]
-    offset[:, 0::2] += 9 - torch.arange(48, device=gpu).unsqueeze(1)
-    offset[:, 1::2] += 9 - torch.arange(48, device=gpu)
+    offset[:, 0::2] += 9 - torch.arange(SIDE, device=gpu).unsqueeze(1)
+    offset[:, 1::2] += 9 - torch.arange(SIDE, device=gpu)
     return call
 
 
@@ -250,7 +267,7 @@ def test_colliding_samples_give_the_same_bits_every_time(gpu, set_deterministic,
     set_deterministic(True)
     first = call.run()
     call.check(first)
-    for _ in range(30):
+    for _ in range(REPEATS):
         torch.testing.assert_close(call.run(), first, rtol=0, atol=0)
 
 
@@ -279,9 +296,9 @@ def test_seeded_training_gives_the_same_bits(gpu, set_deterministic):
         layers = [PackedDeformConv2d(32, 32, 3, padding=1, groups=groups) for groups in (1, 32)]
         model = torch.nn.Sequential(*layers).to(gpu)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
+        for _ in range(min(REPEATS, 5)):
             optimizer.zero_grad()
-            model(torch.randn(8, 32, 40, 40, device=gpu)).square().mean().backward()
+            model(torch.randn(BATCH, 32, SIDE, SIDE, device=gpu)).square().mean().backward()
             optimizer.step()
         return model.state_dict()
 
@@ -289,7 +306,8 @@ def test_seeded_training_gives_the_same_bits(gpu, set_deterministic):
     torch.testing.assert_close(train(), train(), rtol=0, atol=0)
 
 
-def test_the_self_check_leaves_the_random_generators_alone(gpu):
+def test_the_self_check_leaves_the_random_generators_alone(gpu, monkeypatch):
+    monkeypatch.setenv("DEFORMKIT_SELF_CHECK", "1")
     code = """
         import sys, torch
         from conv_cases import make_call
@@ -303,7 +321,32 @@ def test_the_self_check_leaves_the_random_generators_alone(gpu):
     run_python(code, gpu)
 
 
+@pytest.mark.skipif(not loaded_libraries(), reason="LibTorch needs the binding")
+def test_the_binding_alone_serves_a_libtorch_program(gpu, tmp_path):
+    examples = [Example(name, 1, gpu) for name in OPERATORS]
+    calls = [(e.operator.name, e.grad_output, e.arguments, len(e.expected) - 1) for e in examples]
+    torch.save(calls, tmp_path / "calls.pt")
+    code = """
+        import sys, torch
+
+        folder, *libraries = sys.argv[1:]
+        for library in libraries:
+            torch.ops.load_library(library)
+        results = []
+        for name, grad_output, arguments, count in torch.load(f"{folder}/calls.pt"):
+            forward, backward = (getattr(torch.ops.deformkit, name + p) for p in ("", "_backward"))
+            gradients = backward(grad_output, *arguments, [True] * count)
+            results.append([forward(*arguments), *gradients])
+        assert "deformkit" not in sys.modules
+        torch.save(results, f"{folder}/results.pt")
+    """
+    run_python(code, tmp_path, *loaded_libraries())
+    for example, results in zip(examples, torch.load(tmp_path / "results.pt"), strict=True):
+        example.check(results)
+
+
 @pytest.mark.large
+@needs_a_real_gpu("speed")
 def test_23_frames_of_video_need_little_gpu_memory(gpu):
     call = make_call(gpu, batch=1, channels=160, out_channels=64, size=(256, 256), offset_groups=8)
     call.run()

@@ -18,6 +18,7 @@ import deformkit
 from conv_cases import FUNCTIONS, NAMES, RANKS, small_call
 from conv_reference import reference_conv
 from deformkit._runtime.registration import OPERATORS
+from emulated_gpu import needs_a_real_gpu
 from gather_cases import aggregate_call, attention_call
 from gather_reference import reference_aggregate, reference_attention
 from spoilers import spoilers_for
@@ -185,6 +186,7 @@ def test_right_result_or_clear_error(device, name, entry):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks glibc's allocator")
+@needs_a_real_gpu("speed")
 def test_ten_thousand_calls_leave_no_memory_behind(device):
     code = """
         import contextlib, ctypes, gc, itertools, sys
