@@ -3,7 +3,17 @@ import onnx
 import pytest
 
 from deformkit_onnx import optimize
-from graphs import Attention, assert_close, assert_computes, assert_left_alone, at, op_types, run
+from graphs import (
+    Attention,
+    assert_close,
+    assert_computes,
+    assert_left_alone,
+    at,
+    normal,
+    op_types,
+    run,
+    session,
+)
 
 LAYERS = {
     "plain": {},
@@ -110,3 +120,22 @@ def test_a_grid_in_float64_is_narrowed():
 
 def test_a_layer_in_float64_is_left_alone():
     assert_left_alone(Attention(dtype=np.float64).model(), "it is in double")
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_what_all_heads_share_is_expanded_and_changes_no_bit(is_dynamic):
+    kept = []
+
+    def located(g, offsets):
+        centres = g.ReduceMean(offsets, axes=[2, 3])
+        kept.append(g.Sub(g.Add(centres, g.Mul(offsets, normal(6, 1))), 0.25))
+        return kept[-1]
+
+    layer = Attention(is_dynamic=is_dynamic, edit=at("grid", located))
+    g = layer.graph()
+    model = g.model(layer.write(g), *kept)
+    faster = optimize(model)
+    assert op_types(faster).count("Expand") == 2
+    before, after = (session(each).run(None, layer.feed()) for each in (model, faster))
+    assert_close(after[0], before[0])
+    np.testing.assert_array_equal(after[1], before[1])

@@ -56,6 +56,8 @@ class Match:
     functions: list[ir.Function] = field(default_factory=list)
     # A private node has no original that could be run, and so no trials.
     trials: list[Trial] = field(default_factory=list)
+    # The tensors from which attention takes its (x, y).
+    positions: Collection[ir.Value] = ()
     # The nodes that are slow. Nothing is gained while one of them is still needed.
     samplers: Collection[ir.Node] = ()
     # Random inputs can miss an operator that acts only on rare values, so each must be expected.

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from deformkit_onnx._attention_node import DOMAIN
+from deformkit_onnx._broadcasts import lengthen_runs
 from deformkit_onnx._graph import Builder, LeftAlone, op
 from deformkit_onnx._opset import OLDEST, raise_opset
 from deformkit_onnx._patterns import attention, gather_attention, gather_conv, grid_conv, private
@@ -80,6 +81,7 @@ def _try_layer(
         build.discard()
         return Outcome(_name(anchor), False, reason + first_line(error)), opset
     _put_in_place(model, match, build, sizes)
+    lengthen_runs(match.positions, sizes)
     return Outcome(_name(anchor), True, match.description, difference), match.opset
 
 

@@ -69,6 +69,8 @@ def _load_and_run(path: Path, with_kernels: bool, threads: int, feed: Feed) -> i
     options.intra_op_num_threads = threads
     # Its threads would otherwise go on spinning during the next model's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # With it, a second run takes one more block as large as all of the first's, in every process.
+    options.enable_mem_pattern = False
     try:
         _loaded.append((cpu_session(str(path), options, with_kernels), feed))
         _run()

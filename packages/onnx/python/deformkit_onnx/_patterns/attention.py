@@ -206,7 +206,7 @@ class Cut:
         ]
         description = f"attention with {' + '.join(map(str, self.points))} points"
         functions = [definition(len(self.points), opset)]
-        return Match(description, output, replacement, OPSET, functions, trials)
+        return Match(description, output, replacement, OPSET, functions, trials, list(draws))
 
     def result(self, node: ir.Value, total: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The layer's output, and what takes its place."""

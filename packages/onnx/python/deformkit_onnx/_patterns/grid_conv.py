@@ -148,4 +148,5 @@ def match(conv: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:
         if sizes.can_run(probe)
     ]
     replacement = window.deform_conv(build, node_inputs, attributes)
-    return Match(window.describe(y, x), output, replacement, window.OPSET, [], trials, [sampler])
+    description = window.describe(y, x)
+    return Match(description, output, replacement, window.OPSET, trials=trials, samplers=[sampler])

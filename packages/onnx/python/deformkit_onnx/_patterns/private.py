@@ -111,7 +111,8 @@ def _attention(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match
         probe.assume(sums, _FLOAT, (*leading, heads * channels))
     description = f"attention with {' + '.join([str(points)] * levels)} points"
     replacement = build.cast(sums, _FLOAT, dtype)
-    return Match(description, node.outputs[0], replacement, OPSET, [definition(levels, opset)])
+    functions = [definition(levels, opset)]
+    return Match(description, node.outputs[0], replacement, OPSET, functions, [], [locations])
 
 
 def _aggregation(node: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match:
