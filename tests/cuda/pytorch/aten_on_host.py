@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 RUNTIME = ctypes.CDLL("libcuda.so.1")
 
 # These launch no kernel, like views.
-_KEPT = {"empty", "empty_strided", "_efficientzerotensor", "is_set_to", "record_stream"}
+_KEPT = {"empty", "empty_strided", "_efficientzerotensor", "resize_", "set_", "record_stream"}
 # These are written once for all devices, but reach CUDA or cuDNN without the dispatcher.
 _SHARED = ("aten::copy_", "aten::_convolution", "aten::convolution_backward")
 _INDEXING = {"index", "_index_put_impl_"}
