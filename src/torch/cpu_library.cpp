@@ -42,7 +42,7 @@ class CpuScope : public Scratch {
 
  private:
   std::unique_ptr<std::byte[]> small_;
-  std::shared_ptr<void> large_;
+  BorrowedPages large_;
   cpu::Context context_{static_cast<int>(torch::stable::get_num_threads()), on_pytorch_threads};
 };
 

@@ -11,54 +11,50 @@ namespace deformkit::binding {
 #ifdef __linux__
 namespace {
 
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
-// The allocator reuses smaller blocks itself.
-constexpr std::size_t kFewestBytes = 2 * kHugePage;
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+constexpr std::size_t kHugePage = 2 * kMiB;
 // glibc would keep a block of this size too. Beyond it, pages stay mapped but count as free memory
 // until they are written again.
-constexpr std::size_t kHeldBytes = std::size_t{32} << 20;
+constexpr std::size_t kHeldBytes = 32 * kMiB;
 // One huge call should not make the process look huge for ever.
-constexpr std::size_t kMostBytes = std::size_t{256} << 20;
+constexpr std::size_t kMostBytes = 256 * kMiB;
 
-struct Mapping {
-  std::size_t bytes;
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+// Nobody waits for this, so it does no harm if it is set in a forked process.
+std::atomic_flag is_borrowed;
+std::byte* kept = nullptr;
+std::size_t kept_bytes = 0;
 
-  explicit Mapping(std::size_t size) : bytes(size) {}
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() {
-    if (data != MAP_FAILED) munmap(data, bytes);
-  }
-};
-
-// There is no lock, which another thread could be holding at a fork.
-std::atomic<Mapping*> kept = nullptr;
+void replace_kept(std::size_t bytes) {
+  if (kept != nullptr) munmap(kept, kept_bytes);
+  kept = nullptr;
+  kept_bytes = 0;
+  if (bytes > kMostBytes) return;
+  bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return;
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  kept = static_cast<std::byte*>(pages);
+  kept_bytes = bytes;
+}
 
 }  // namespace
 
-std::shared_ptr<void> borrow_pages(std::size_t bytes) {
-  if (bytes < kFewestBytes) return nullptr;
-  bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-  std::unique_ptr<Mapping> mapping(kept.exchange(nullptr));
-  if (!mapping || mapping->bytes < bytes) {
-    mapping.reset();
-    if (bytes > kMostBytes) return nullptr;
-    mapping = std::make_unique<Mapping>(bytes);
-    if (mapping->data == MAP_FAILED) return nullptr;
-    madvise(mapping->data, bytes, MADV_HUGEPAGE);
-  }
-  void* data = mapping->data;
-  return {data, [used = mapping.release()](void* pages) {
-            if (used->bytes > kHeldBytes) {
-              madvise(static_cast<std::byte*>(pages) + kHeldBytes, used->bytes - kHeldBytes,
-                      MADV_FREE);
-            }
-            delete kept.exchange(used);
-          }};
+BorrowedPages borrow_pages(std::size_t bytes) {
+  if (bytes < kMiB || is_borrowed.test_and_set()) return nullptr;
+  if (bytes > kept_bytes) replace_kept(bytes);
+  if (kept != nullptr) return BorrowedPages(kept);
+  is_borrowed.clear();
+  return nullptr;
+}
+
+void ReturnPages::operator()(std::byte* pages) const {
+  if (kept_bytes > kHeldBytes) madvise(pages + kHeldBytes, kept_bytes - kHeldBytes, MADV_FREE);
+  is_borrowed.clear();
 }
 #else
-std::shared_ptr<void> borrow_pages(std::size_t /*bytes*/) { return nullptr; }
+BorrowedPages borrow_pages(std::size_t /*bytes*/) { return nullptr; }
+
+void ReturnPages::operator()(std::byte* /*pages*/) const {}
 #endif
 
 }  // namespace deformkit::binding

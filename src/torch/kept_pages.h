@@ -9,9 +9,13 @@
 
 namespace deformkit::binding {
 
-// At least `bytes`: the kept pages if they are enough, and else new ones. Once released they are
-// kept in place of any others, though the system may take them back. Null for a size that is not
-// kept, on systems other than Linux, and if memory is short.
-std::shared_ptr<void> borrow_pages(std::size_t bytes);
+struct ReturnPages {
+  void operator()(std::byte* pages) const;
+};
+using BorrowedPages = std::unique_ptr<std::byte, ReturnPages>;
+
+// The process's one buffer, grown to at least `bytes`. Null while another thread has it, for a size
+// that is not kept, on systems other than Linux, and if memory is short.
+BorrowedPages borrow_pages(std::size_t bytes);
 
 }  // namespace deformkit::binding

@@ -214,6 +214,28 @@ TEST_P(ConvKernels, MatchTheReferenceOnDepthwiseLayersOfEveryBlockWidth) {
   }
 }
 
+// Random cases seldom have enough pixels for prefetching, or blocks that fill whole panels.
+TEST_P(ConvKernels, MatchTheReferenceOverManyTilesOfWideAndNarrowBlocks) {
+  for (const int rank : {1, 2, 3}) {
+    for (const auto& [channels, offset_groups] : {std::pair{64, 1}, {40, 5}, {40, 2}}) {
+      Random random(rank);
+      ConvCase test_case{.batch = 2, .in_channels = channels, .out_channels = 18};
+      test_case.offset_groups = offset_groups;
+      test_case.options.spatial_rank = rank;
+      // Nine taps and about 220 pixels, whatever the rank.
+      using Axes = decltype(test_case.kernel);
+      test_case.kernel = rank == 1 ? Axes{9, 1, 1} : Axes{3, 3, 1};
+      test_case.input_size = rank == 1   ? Axes{230, 1, 1}
+                             : rank == 2 ? Axes{9, 34, 1}
+                                         : Axes{7, 8, 7};
+      const ConvProblem problem = make_problem(test_case, random);
+      ConvResults results(problem);
+      ASSERT_TRUE(make_plans(problem, results, machine(2)).backward.prefetches);
+      EXPECT_EQ(mismatch(problem, machine(2)), "") << describe(test_case);
+    }
+  }
+}
+
 // Neither pixels that pad a vector nor channels that pad a block may bring a NaN in.
 TEST_P(ConvKernels, KeepAPixelThatNoSampleTouchesOutOfEveryResult) {
   using enum cpu::Route;
