@@ -62,7 +62,7 @@ def _guessed_shapes(
         if axis == 0:
             wanted = guess.batch
         elif value.name in given:
-            return given[value.name][axis] * scale
+            return given[str(value.name)][axis] * scale
         elif len(shape) == 2:
             wanted = guess.tokens
         elif len(shape) == 4 and axis == 1 and isinstance(shape[3], ir.SymbolicDim):

@@ -108,7 +108,7 @@ def match(reduction: ir.Node, sizes: Sizes, build: Builder, opset: int) -> Match
 
     level_sizes: Operand = np.array(dimensions[0].levels, np.int64)
     if not sizes.are_fixed:
-        firsts = np.arange(0, sum(cut.points), cut.points[0], np.int64)[:, None]
+        firsts = np.arange(0, sum(cut.points), cut.points[0], dtype=np.int64)[:, None]
         sides = [build("Gather", lengths, firsts) for lengths in (heights, widths)]
         level_sizes = build("Cast", build("Concat", *sides, axis=1), to=int(ir.DataType.INT64))
     per_point = [(*d[:3], sum(cut.points)) for d in dimensions]
