@@ -147,6 +147,16 @@ def add_safe_globals(classes: list[Any]) -> None:
         torch.serialization.add_safe_globals(known)
 
 
+def register_flop_formula(op: Any, formula: Callable[..., int]) -> None:
+    if VERSION >= (2, 6):
+        flop_counter.register_flop_formula(op.overloadpacket)(formula)
+    elif VERSION >= (2, 2):
+        # The decorator files it under a key that the counter never looks up.
+        flop_counter.flop_registry[op.overloadpacket] = flop_counter.shape_wrapper(formula)
+    else:
+        flop_counter.flop_mapping[op.overloadpacket] = formula
+
+
 @contextlib.contextmanager
 def compiler_bypassed() -> Iterator[None]:
     """Compiled models run their Python in here."""
@@ -284,10 +294,3 @@ if VERSION >= (2, 2):
 
 # What torch.compile is told of our operators.
 TAGS = [torch.Tag.pt2_compliant_tag] if VERSION >= (2, 2) else []
-
-
-def register_flop_formula(op: Any, formula: Callable[..., int]) -> None:
-    if VERSION >= (2, 2):
-        flop_counter.register_flop_formula(op.overloadpacket)(formula)
-    else:
-        flop_counter.flop_mapping[op.overloadpacket] = formula

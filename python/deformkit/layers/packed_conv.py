@@ -43,7 +43,7 @@ def _checked_guide(input: Tensor, guide: Optional[Tensor], rank: int, channels: 
     """The predictor's input. Its own errors would speak of a convolution unknown to the user."""
     source = input if guide is None else guide
     if not is_scripting():
-        _check_onnx_opset(source.dtype, rank)
+        _check_onnx_opset(source.dtype, source.dim() - 2)
     if is_tracing():
         return source
     layer, name = f"PackedDeformConv{rank}d", "input" if guide is None else "guide"

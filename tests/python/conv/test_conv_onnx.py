@@ -106,6 +106,7 @@ def test_an_opset_that_is_too_old_is_refused(tmp_path, rank, least, dynamo):
 
 @both_exporters
 @pytest.mark.parametrize("layer", ["1d", "2d", "packed 3d"])
+@pytest.mark.needs("ONNX export with dynamo=True")
 def test_bfloat16_needs_opset_22(tmp_path, layer, dynamo):
     if layer == "packed 3d":
         model, inputs = packed_layer(3).bfloat16(), (layer_input(3).bfloat16(),)

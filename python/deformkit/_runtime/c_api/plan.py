@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import CDLL, addressof, byref, c_size_t, c_void_p, create_string_buffer, pointer
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -55,10 +56,14 @@ class _Allocation:
     def __init__(
         self, op: str, purpose: str, layout: Layout, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._op, self._purpose = op, purpose
-        self._model = torch.empty(0, dtype=dtype, device=device)  # Keywords are slow to parse.
+        self._op, self._purpose, self._dtype, self._device = op, purpose, dtype, device
         self.sizes, self.strides = tuple(layout.sizes), layout.strides()
         self._bytes = math.prod(self.sizes) * dtype.itemsize
+
+    @cached_property
+    def _model(self) -> Tensor:
+        """It stands for two keywords, which are slow to parse."""
+        return torch.empty(0, dtype=self._dtype, device=self._device)
 
     def make(self) -> Tensor:
         try:
