@@ -154,7 +154,7 @@ def register_flop_formula(op: Any, formula: Callable[..., int]) -> None:
         # The decorator files it under a key that the counter never looks up.
         flop_counter.flop_registry[op.overloadpacket] = flop_counter.shape_wrapper(formula)
     else:
-        flop_counter.flop_mapping[op.overloadpacket] = formula
+        flop_counter.flop_mapping[op.overloadpacket] = formula  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -193,7 +193,7 @@ def _run_vmap_rule(op: Any, rule: Kernel, *given: Any) -> Any:
     from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
     functorch, vmap = torch._C._functorch, retrieve_current_functorch_interpreter()
-    level, info = vmap.level(), SimpleNamespace(batch_size=vmap.batch_size())
+    level, info = vmap.level(), SimpleNamespace(batch_size=vmap.batch_size())  # type: ignore
     pairs = [
         functorch._unwrap_batched(a, level) if torch.is_tensor(a) else (a, None) for a in given
     ]
@@ -280,7 +280,8 @@ def statically_known_true(condition: Any) -> bool:
         return symbolic_shapes.statically_known_true(condition)
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
-    return bool(condition.node.shape_env._maybe_evaluate_static(condition.node.expr))
+    node: Any = condition.node
+    return bool(node.shape_env._maybe_evaluate_static(node.expr))
 
 
 # 2.2 ---------------------------------------------------------------------------------------------

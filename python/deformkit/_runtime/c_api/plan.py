@@ -46,7 +46,7 @@ def _family_and_options(name: str, options: Sequence[Any]) -> tuple[str, Any]:
     return "conv", header.ConvOptions(rank, edge_gradient, *axes)
 
 
-def _pointers(views: Sequence[header.DLTensor | None]) -> Any:
+def _pointers(views: Sequence[Any]) -> Any:
     return header.Tensors(*(view and pointer(view) for view in views))
 
 
@@ -114,7 +114,7 @@ class Plan:
         self.guard: Callable[..., bool] | None = None
 
         # For each tensor that is given: its index and name, its view, and the elements it spans.
-        views = [
+        views: list[Any] = [
             t if t is None else self._view(t.shape, t.stride(), t.dtype)
             for t in given[: len(names)]
         ]
@@ -152,7 +152,7 @@ class Plan:
             name, "scratch", Layout([size]), torch.uint8, place
         )
         # The scratch of the run in progress, for the matrix product.
-        self.workspace: Tensor | None = None
+        self.workspace: Any = None
         if size <= _KEPT_BYTES and device[0] == header.CPU:
             self._kept, self._scratch = create_string_buffer(size), None
             self.resources.workspace = addressof(self._kept)
