@@ -104,7 +104,8 @@ test-python: install-for-tests
 EMULATED_TESTS ?= $(GPU_ONLY_TESTS) $(patsubst %,runtime/test_%.py,freed_storage spoiled_calls) \
   $(patsubst %,conv/test_conv_%.py,errors extremes layouts pytorch) \
   $(patsubst %,gather/test_gather_%.py,errors values) \
-  compat/patches/test_patch_torchvision.py tools/test_explain.py
+  compat/patches/test_patch_torchvision.py tools/test_explain.py \
+  compat/test_compat_family.py::test_levels_that_do_not_follow_one_another_are_refused
 EMULATED_WAYS = $(if $(GPU_ARCHS),,$(dir $(wildcard $(abspath $(BUILD))/tests/cuda/pytorch/*/*.so)))
 .PHONY: test-emulated
 test-emulated: install-for-tests ## Run the GPU's Python tests on the emulator

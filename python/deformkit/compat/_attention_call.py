@@ -13,6 +13,8 @@ from deformkit.compat._precision import call_without_autocast, coordinates_for
 # A location so far from any map that its sample is zero, and reads no pixel.
 OUTSIDE = -2.0
 
+_checked_on_gpu: set[tuple[str, int]] = set()
+
 
 def attend(
     value: Tensor,
@@ -29,10 +31,13 @@ def attend(
 
 
 def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
-    """The starts follow from the shapes. They are compared wherever reading them is free."""
+    """The starts follow from the shapes. Reading them makes a GPU wait, so it happens once."""
     if is_compiling() or is_tracing():
         return
-    if not all(type(tensor) is Tensor and tensor.is_cpu for tensor in (spatial_shapes, starts)):
+    if not all(type(t) is Tensor and not t.is_meta for t in (spatial_shapes, starts)):
+        return
+    is_free, kind = spatial_shapes.is_cpu and starts.is_cpu, (op, starts.numel())
+    if not is_free and (kind in _checked_on_gpu or not all(map(_may_wait, (spatial_shapes, starts)))):
         return
     pixels = spatial_shapes.prod(1)
     expected = (pixels.cumsum(0) - pixels).tolist()
@@ -42,3 +47,11 @@ def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
             f"level_start_index is {starts.tolist()} but the levels must follow one another, at "
             f"{expected}. It probably belongs to other spatial_shapes.",
         )
+    if not is_free:
+        _checked_on_gpu.add(kind)
+
+
+def _may_wait(tensor: Tensor) -> bool:
+    if not tensor.is_cuda:
+        return True
+    return not (torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode())

@@ -274,3 +274,12 @@ def attend(references, **changes):
 def test_bad_arguments(call, text):
     with pytest.raises(ValueError, match=text):
         call()
+
+
+def test_levels_that_do_not_follow_one_another_are_refused(device):
+    value, locations = torch.zeros(1, 5, 1, 2), torch.zeros(1, 1, 1, 5, 1, 2)
+    levels = (torch.ones(5, 2, dtype=torch.int64), torch.arange(5).flip(0))
+    tensors = [tensor.to(device) for tensor in (value, *levels, locations, locations[..., 0])]
+    for _ in range(2):
+        with pytest.raises(deformkit.ArgumentError, match=r"is \[4, 3, 2, 1, 0\]"):
+            deformkit.compat.mmcv.MultiScaleDeformableAttnFunction.apply(*tensors)
