@@ -43,7 +43,7 @@ ConvArguments read_conv_of_rank(int rank, const Tensor& input, const Tensor& off
   ConvInputs inputs{view("input", input), view("offset", offset), view("weight", weight)};
   if (bias && bias->defined()) inputs.bias = view("bias", *bias);
   if (mask && mask->defined()) inputs.mask = view("mask", *mask);
-  ConvArguments arguments{input, {inputs, options}};
+  ConvArguments arguments{input, ConvCall(inputs, options)};  // This checks the shapes.
   checked_dtype(op, "offset", offset);
   checked_dtype(op, "weight", weight);
   if (inputs.bias) checked_dtype(op, "bias", *bias);

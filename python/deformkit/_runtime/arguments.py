@@ -75,7 +75,7 @@ def named_padding(
 def conv_options(
     op: str, rank: int, weight: Tensor, stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> tuple[list[int], list[int], list[int]]:
-    # A shortcut for small layers. TorchScript cannot take it, and skips only an `if` of its own.
+    # A shortcut for calls with integers. TorchScript cannot take it, and skips only a whole `if`.
     if not is_scripting():  # noqa: SIM102
         if type(stride) is int and type(padding) is int and type(dilation) is int:
             return [stride] * rank, [padding] * (2 * rank), [dilation] * rank

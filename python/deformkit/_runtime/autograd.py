@@ -5,7 +5,8 @@ derivatives and forward AD come from the portable path. torch.library.register_a
 express that: under it, torch.func.jvp silently gives zeros.
 
 Here a *kernel* is the dispatcher's word: the function that serves an operator at one dispatch key.
-The *native* kernels are those of the compiled libraries.
+The *native* kernels are those of the compiled libraries. A call `below_autograd` goes on to them:
+to `Kernels::forward` in src/torch/kernels.h, or before PyTorch 2.10 to c_api/kernels.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,8 +63,10 @@ class AutogradKernels:
         name = "".join(word.capitalize() for word in operator.name.split("_"))
         first = partial(_save_and_run, partial(shortcut, operator, False) if shortcut else None)
         second = partial(_save_and_run, None)
-        self._first = AutogradFunction(name, first, self._first_gradients)
-        self._second = AutogradFunction(f"{name}Gradient", second, self._second_gradients)
+        self._function = AutogradFunction(name, first, self._first_gradients)
+        self._gradient_function = AutogradFunction(
+            f"{name}Gradient", second, self._second_gradients
+        )
 
     def forward(self, *arguments: Any) -> Any:
         """The forward operator's kernel."""
@@ -77,7 +80,7 @@ class AutogradKernels:
             with autocast_disabled():
                 return operator.portable(*arguments)
         if is_grad_enabled() and any_requires_grad(*arguments[:count]):
-            return self._first.apply(operator.forward_op, arguments[count:], *arguments[:count])
+            return self._function.apply(operator.forward_op, arguments[count:], *arguments[:count])
         if self._shortcut and (output := self._shortcut(operator, False, arguments)) is not None:
             return output
         with below_autograd():
@@ -90,7 +93,9 @@ class AutogradKernels:
             gradients = operator.portable_gradients(*arguments)
             return tuple(arguments[0].new_empty(0) if g is None else g for g in gradients)
         if is_grad_enabled() and any_requires_grad(*arguments[:count]):
-            return self._second.apply(operator.backward_op, arguments[count:], *arguments[:count])
+            return self._gradient_function.apply(
+                operator.backward_op, arguments[count:], *arguments[:count]
+            )
         with below_autograd():
             return operator.backward_op(*arguments)
 
@@ -112,11 +117,15 @@ class AutogradKernels:
                 gradients = operator.backward_op(*arguments)
         return None, None, *[g if want else None for g, want in zip(gradients, wanted, strict=True)]
 
-    def _second_gradients(self, ctx: Any, *pulls: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _second_gradients(
+        self, ctx: Any, *grad_gradients: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         (grad_output, *tensors), (*options, output_mask) = ctx.saved_tensors, ctx.options
         given = [
             gradient if was_computed and tensor is not None else None
-            for gradient, was_computed, tensor in zip(pulls, output_mask, tensors, strict=True)
+            for gradient, was_computed, tensor in zip(
+                grad_gradients, output_mask, tensors, strict=True
+            )
         ]
         arguments, wanted = [*tensors, *options], ctx.needs_input_grad[2:]
         return None, None, *self._operator.second_gradients(grad_output, arguments, given, wanted)

@@ -40,11 +40,11 @@ class Entry:
             return self._autograd_kernel(*arguments)
         except RuntimeError as error:
             if not isinstance(error, ArgumentError) and not _MACHINE_FAULTS.search(str(error)):
-                self._blame(arguments, str(error))
+                self._raise_argument_error(arguments, str(error))
             raise
 
-    def _blame(self, arguments: Sequence[Any], message: str) -> None:
-        """Raises ArgumentError if the arguments are at fault. C++ can raise only RuntimeError."""
+    def _raise_argument_error(self, arguments: Sequence[Any], message: str) -> None:
+        """Only if the arguments are at fault. C++ can raise only RuntimeError."""
         if message.startswith(f"{self._operator.name}: "):
             raise ArgumentError(message) from None
         # PyTorch refused the call before our checks saw it, as it does a list for a tensor.

@@ -1,6 +1,7 @@
 """Every private or deprecated PyTorch name that deformkit uses, each with its reason.
 
-A new PyTorch that renames one breaks this file and no other. tools/check_internals.py keeps it so.
+Those that only older releases need are in `_torch_version.py`. A new PyTorch that renames one
+breaks no other file, which tools/check_internals.py sees to.
 """
 
 import contextlib

@@ -26,21 +26,21 @@ class FallbackWarning(RuntimeWarning):
     """
 
 
-def load_library(device_type: str) -> bool:
-    """Loads the kernels for "cpu" or "cuda". A failure is reported when they are first missed."""
-    name = f"libdeformkit_{device_type}{_SUFFIX}"
+def load_library(library: str) -> bool:
+    """The binding's "cpu" or "cuda", or "c". A failure is reported when it is first missed."""
+    name = f"libdeformkit_{library}{_SUFFIX}"
     # An editable install keeps the sources and the libraries in different folders.
     folders = sys.modules["deformkit"].__path__
     paths = [path for folder in folders if (path := Path(folder, name)).is_file()]
     if not paths:
-        _load_failures[device_type] = f"this installation lacks {name}: reinstall deformkit"
+        _load_failures[library] = f"this installation lacks {name}: reinstall deformkit"
         return False
     try:
         torch.ops.load_library(str(paths[0]))
     except OSError as error:
-        _load_failures[device_type] = f"{paths[0]} does not load ({error.__cause__ or error})"
+        _load_failures[library] = f"{paths[0]} does not load ({error.__cause__ or error})"
         return False
-    _loaded[device_type] = paths[0].absolute()
+    _loaded[library] = paths[0].absolute()
     return True
 
 

@@ -27,12 +27,20 @@ from deformkit._torch_version import (
 LIBRARY = torch.library.Library("deformkit", "FRAGMENT")
 OPERATORS: dict[str, Operator] = {}
 
+
+def _load_kernels() -> Kernels | None:
+    """The compiled binding registers its own. Without it, these serve through the C API."""
+    if HAS_STABLE_ABI and load_library("cpu"):
+        cuda.load()
+        return None
+    if hasattr(torch.ops.deformkit, "deform_conv2d"):  # Another copy has defined the operators.
+        return None
+    path = load_c_library()
+    return Kernels(path, LIBRARY) if path else None
+
+
 # The libraries come first, because the binding's CPU library defines the operators.
-_c_api_kernels = None
-if HAS_STABLE_ABI and load_library("cpu"):
-    cuda.load()
-elif not hasattr(torch.ops.deformkit, "deform_conv2d") and (_path := load_c_library()):
-    _c_api_kernels = Kernels(_path, LIBRARY)
+_c_api_kernels = _load_kernels()
 schemas.define_missing(LIBRARY)
 
 _IS_SECOND_COPY = has_kernel("deformkit::deform_conv2d", "Autograd")

@@ -7,7 +7,7 @@ from torch import Tensor
 from deformkit._runtime.checks import check_rank, sizes_are_comparable
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.layers.attention import AttentionBase
-from deformkit.layers.projections import check_projected
+from deformkit.layers.projections import check_layer_input
 
 
 class AttentionLayer(AttentionBase):
@@ -25,7 +25,7 @@ class AttentionLayer(AttentionBase):
         """The batch comes first. `levels` holds their shapes and their starts."""
         layer, (shapes, starts) = type(self).__name__, levels
         if sizes_are_comparable():
-            check_projected(layer, "query", query, self.sampling_offsets)
+            check_layer_input(layer, "query", query, self.sampling_offsets)
             check_rank(layer, "query", query, 3, "(batch, queries, channels)")
             self._check_places(query, references, shapes)
         attended = attend(

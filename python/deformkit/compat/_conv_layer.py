@@ -10,7 +10,7 @@ from deformkit._runtime.arguments import PerAxis, at_least
 from deformkit._runtime.checks import ArgumentError, check_divides
 from deformkit._runtime.internals import is_scripting
 from deformkit.compat._conv_call import split_prediction
-from deformkit.layers.projections import check_projected, initialise
+from deformkit.layers.projections import check_layer_input, initialise
 
 
 class OptionError(ArgumentError, AssertionError):
@@ -104,7 +104,7 @@ class OffsetPack(ConvLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if not is_scripting():
-            check_projected(type(self).__name__, "x", x, self.conv_offset)
+            check_layer_input(type(self).__name__, "x", x, self.conv_offset)
         output: Tensor = self._convolve(x, self.conv_offset(x))  # type: ignore[operator]
         return output
 
@@ -127,7 +127,7 @@ class ModulatedPack(ConvLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if not is_scripting():
-            check_projected(type(self).__name__, "x", x, self.conv_offset)
+            check_layer_input(type(self).__name__, "x", x, self.conv_offset)
         offset, mask = split_prediction(self.conv_offset(x))
         output: Tensor = self._convolve(x, offset, mask)  # type: ignore[operator]
         return output

@@ -8,7 +8,7 @@ from deformkit._runtime.arguments import PerAxis
 from deformkit._runtime.internals import is_scripting
 from deformkit.compat._conv_call import convolve, split_prediction
 from deformkit.compat._conv_layer import ConvLayer
-from deformkit.layers.projections import check_projected, initialise
+from deformkit.layers.projections import check_layer_input, initialise
 
 __all__ = ["DCN", "DCNv2", "dcn_v2_conv"]
 
@@ -92,5 +92,5 @@ class DCN(DCNv2):
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if not is_scripting():
-            check_projected(type(self).__name__, "input", input, self.conv_offset_mask)
+            check_layer_input(type(self).__name__, "input", input, self.conv_offset_mask)
         return self._convolve(input, *split_prediction(self.conv_offset_mask(input)))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from deformkit._runtime.checks import check_channels_last, fail
 from deformkit.compat._aggregate_layer import AggregateLayer, aggregate, depthwise_conv
-from deformkit.layers.projections import check_projected, initialise
+from deformkit.layers.projections import check_layer_input, initialise
 
 __all__ = ["DCNv3", "DCNv3Function"]
 
@@ -122,7 +122,7 @@ class DCNv3(AggregateLayer):
         initialise(self.input_proj, self.output_proj, is_drawn=True)
 
     def forward(self, input: Tensor) -> Tensor:
-        check_projected("DCNv3", "input", input, self.input_proj)
+        check_layer_input("DCNv3", "input", input, self.input_proj)
         check_channels_last("DCNv3", "input", input, ("batch", "height", "width"), self.channels)
         value, features = self.input_proj(input), self.dw_conv(input.permute(0, 3, 1, 2))
         self._check_prediction_size(value, features)

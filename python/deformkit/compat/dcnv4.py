@@ -20,7 +20,7 @@ from deformkit.compat._aggregate_layer import AggregateLayer, aggregate, depthwi
 from deformkit.compat._attention_call import attend, check_level_starts
 from deformkit.compat._attention_layer import AttentionLayer
 from deformkit.layers.aggregation import split_offset_mask
-from deformkit.layers.projections import check_projected, initialise
+from deformkit.layers.projections import check_layer_input, initialise
 
 __all__ = ["DCNv4", "DCNv4Function", "FlashDeformAttn", "FlashDeformAttnFunction"]
 
@@ -138,7 +138,7 @@ class DCNv4(AggregateLayer):
 
     def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
         """`shape` is the (height, width) of the map, which is square by default."""
-        check_projected("DCNv4", "input", input, getattr(self, "value_proj", self.offset_mask))
+        check_layer_input("DCNv4", "input", input, getattr(self, "value_proj", self.offset_mask))
         check_channels_last("DCNv4", "input", input, ("batch", "pixels"), self.channels)
         if shape is None:
             side = math.isqrt(index(input.shape[1]))
@@ -250,7 +250,7 @@ class FlashDeformAttn(AttentionLayer):
         input_level_start_index: Tensor,
         input_padding_mask: Tensor | None = None,
     ) -> Tensor:
-        check_projected(type(self).__name__, "input_flatten", input_flatten, self.value_proj)
+        check_layer_input(type(self).__name__, "input_flatten", input_flatten, self.value_proj)
         levels = (input_spatial_shapes, input_level_start_index)
         return self._attend(
             query, input_flatten, input_padding_mask, reference_points, levels, False

@@ -23,7 +23,7 @@ from deformkit.compat._conv_layer import (
     rename_predictor,
 )
 from deformkit.compat._mmengine import teach_mmengine
-from deformkit.layers.projections import check_projected
+from deformkit.layers.projections import check_layer_input
 
 __all__ = [
     "DeformConv2d",
@@ -389,8 +389,8 @@ class MultiScaleDeformableAttention(AttentionLayer):
         if reference_points is None or spatial_shapes is None:
             fail(_ATTENTION, "reference_points and spatial_shapes must both be given, by keyword.")
         value_name, value = ("query", query) if value is None else ("value", value)
-        check_projected(_ATTENTION, "query", query, None)
-        check_projected(_ATTENTION, value_name, value, self.value_proj)
+        check_layer_input(_ATTENTION, "query", query, None)
+        check_layer_input(_ATTENTION, value_name, value, self.value_proj)
         identity = query if identity is None else identity
         query = query if query_pos is None else query + query_pos
         if not self.batch_first:

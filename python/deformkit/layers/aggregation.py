@@ -19,7 +19,7 @@ from deformkit._runtime.checks import (
 from deformkit._runtime.geometry import Geometry, check_geometry
 from deformkit._runtime.internals import is_scripting
 from deformkit.layers.conv import Device, checked_window
-from deformkit.layers.projections import check_projected, initialise
+from deformkit.layers.projections import check_layer_input, initialise
 
 
 def split_offset_mask(packed: Tensor, groups: int, taps: int) -> tuple[Tensor, Tensor]:
@@ -132,7 +132,7 @@ class DeformAggregate2d(nn.Module):
         layer = type(self).__name__
         check_tensor(layer, "input", input, "input", input)
         check_channels_last(layer, "input", input, ("batch", "height", "width"), self.channels)
-        check_projected(layer, "input", input, self.value_proj)
+        check_layer_input(layer, "input", input, self.value_proj)
         options = (self.kernel_size, self.stride, self._borders, self.dilation)
         check_geometry(layer, Geometry(input.shape[1:3], *options))
 

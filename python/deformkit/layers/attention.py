@@ -22,7 +22,7 @@ from deformkit._runtime.internals import is_scripting, is_tracing
 from deformkit._runtime.portable import widened
 from deformkit._torch_version import is_compiling
 from deformkit.layers.conv import Device
-from deformkit.layers.projections import check_projected, initialise
+from deformkit.layers.projections import check_layer_input, initialise
 
 
 def _level_extents(spatial_shapes: SpatialShapes, offsets: Tensor) -> Tensor:
@@ -239,8 +239,8 @@ class MultiScaleDeformAttn(AttentionBase):
             check_tensor(layer, name, tensor, "query", query)
         check_channels_last(layer, "query", query, ("batch", "queries"), self.channels)
         check_channels_last(layer, "value", value, ("batch", "pixels"), self.channels)
-        check_projected(layer, "query", query, self.sampling_offsets)
-        check_projected(layer, "value", value, self.value_proj)
+        check_layer_input(layer, "query", query, self.sampling_offsets)
+        check_layer_input(layer, "value", value, self.value_proj)
         if surely(value.shape[0] != query.shape[0]):
             fail(
                 layer,

@@ -93,6 +93,7 @@ class DeformConvBase(nn.Module):
         return self._convolve(input, offset, mask)
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Optional[Tensor]) -> Tensor:
+        # The last is `edge_gradient`.
         options = (self.weight, self.bias, self.stride, self.padding, self.dilation, mask, True)
         if self._rank == 1:
             return deform_conv1d(input, offset, *options)

@@ -12,7 +12,7 @@ from deformkit._runtime.internals import assume_constant_result, is_scripting, i
 from deformkit._runtime.onnx import is_exporting_onnx, require_opset
 from deformkit.layers.conv import DeformConvBase, Device
 from deformkit.layers.predictor import Predictor
-from deformkit.layers.projections import check_projected
+from deformkit.layers.projections import check_layer_input
 
 _Layer = TypeVar("_Layer", bound="_PackedDeformConv")
 
@@ -128,9 +128,9 @@ class _PackedDeformConv(DeformConvBase):
         """
         if not is_scripting():
             layer = type(self).__name__
-            check_projected(layer, "input", input, self.predictor if guide is None else None)
+            check_layer_input(layer, "input", input, self.predictor if guide is None else None)
             if guide is not None:
-                check_projected(layer, "guide", guide, self.predictor)
+                check_layer_input(layer, "guide", guide, self.predictor)
         offset, mask = self.predictor(_checked_guide(input, guide, self._rank, self.guide_channels))
         return self._convolve(input, offset, mask)
 

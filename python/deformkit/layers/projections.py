@@ -54,7 +54,7 @@ def initialise(*projections: nn.Module, is_drawn: bool = False, bias: Tensor | N
         reset()
 
 
-def check_projected(layer: str, name: str, tensor: Tensor, projection: nn.Module | None) -> None:
+def check_layer_input(layer: str, name: str, tensor: Tensor, projection: nn.Module | None) -> None:
     """Refuses by name what is no tensor, or has a dtype that the projection would refuse."""
     if not sizes_are_comparable() or isinstance(tensor, torch.fx.Proxy):
         return

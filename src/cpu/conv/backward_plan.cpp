@@ -188,7 +188,7 @@ void consider_splits(BackwardPlan plan, BestPlan& best) {
 BackwardPlan plan_backward(const ConvShape& shape, const WantedGradients& wanted,
                            const Machine& machine, std::optional<Route> route) {
   BackwardPlan plan{
-      planning::start({shape, machine, Weight::kVariable, Pass::kBackward, wanted}, route)};
+      planning::choose_route({shape, machine, Weight::kVariable, Pass::kBackward, wanted}, route)};
   BestPlan best(scratch_allowance(plan));
   const Slice largest = plan.channels.slice(0);
   const bool across = plan.channels.across_groups();

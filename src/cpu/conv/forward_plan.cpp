@@ -77,7 +77,7 @@ ForwardTask ForwardTasks::at(int64_t index) const {
 
 ForwardPlan plan_forward(const ConvShape& shape, const Machine& machine, std::optional<Route> route,
                          Weight weight) {
-  ForwardPlan plan{planning::start({shape, machine, weight, Pass::kForward}, route)};
+  ForwardPlan plan{planning::choose_route({shape, machine, weight, Pass::kForward}, route)};
   split_channels(plan);
   planning::choose_tile(plan, plan.part_outputs);
   choose_list(plan);

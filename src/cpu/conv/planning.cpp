@@ -51,7 +51,7 @@ const RouteRules& rules_of(Route route) {
   return *kRules[static_cast<int>(route)];
 }
 
-ConvPlan start(ConvPlan plan, std::optional<Route> forced) {
+ConvPlan choose_route(ConvPlan plan, std::optional<Route> forced) {
   const ConvShape& shape = plan.shape;
   const Machine& machine = plan.machine;
   const double work = plan.pass == Pass::kForward ? 1 : 3;

@@ -34,7 +34,7 @@ const RouteRules& rules_of(Route route);
 
 // Chooses the route, and all else that does not depend on the tasks. `plan` comes with the fields
 // before its route.
-ConvPlan start(ConvPlan plan, std::optional<Route> forced);
+ConvPlan choose_route(ConvPlan plan, std::optional<Route> forced);
 
 // This many pixels are whole vectors (of up to 16) and whole microtiles (of 6 or 8 rows).
 inline constexpr int64_t kTileUnit = 48;

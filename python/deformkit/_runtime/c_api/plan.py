@@ -135,7 +135,8 @@ class Plan:
                 (result, layout and self._view(result.sizes, result.strides, dtype))
             )
 
-        inputs, results = _pointers(views[is_backward:]), _pointers([v for _, v in self._results])
+        inputs = _pointers(views[1:] if is_backward else views)  # The first is then grad_output.
+        results = _pointers([view for _, view in self._results])
         family, options = _family_and_options(name, arguments[len(operator.tensor_names) :])
         handle, self.info, self.resources = c_void_p(), header.PlanInfo(), header.Resources()
         make_plan = getattr(library, f"deformkit_plan_{family}")
@@ -144,9 +145,8 @@ class Plan:
         weakref.finalize(self, library.deformkit_plan_destroy, handle).atexit = False
         library.check(library.deformkit_plan_describe(handle, byref(self.info)))
 
-        self._run = library.deformkit_backward if is_backward else library.deformkit_forward
-        ends = (byref(views[0]), results) if is_backward else (results[0],)
-        self._run_arguments = (handle, inputs, *ends, byref(self.resources))
+        outputs = (byref(views[0]), results) if is_backward else (results[0],)
+        self._c_arguments = (handle, inputs, *outputs, byref(self.resources))
         size = self.resources.workspace_bytes = self.info.workspace_bytes
         self._scratch: _Allocation | None = _Allocation(
             name, "scratch", Layout([size]), torch.uint8, place
@@ -176,7 +176,10 @@ class Plan:
         if self._scratch is not None:
             self.workspace = self._scratch.make()
             self.resources.workspace = self.workspace.data_ptr()
-        status = self._run(*self._run_arguments)
+        if self._is_backward:
+            status = self._library.deformkit_backward(*self._c_arguments)
+        else:
+            status = self._library.deformkit_forward(*self._c_arguments)
         self.workspace = None
         if status != 0:
             self._library.check(status)
