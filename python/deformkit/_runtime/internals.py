@@ -35,7 +35,9 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Not 0 while such a mode watches, as the tracers of torch.compile and torch.export do.
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 
-# Hides operators from those modes, so that they run on real tensors and leave no trace.
+# The modes that see every function of PyTorch's Python.
+function_modes = torch.overrides._get_current_function_mode_stack
+# Hides operators from dispatch modes, so that they run on real tensors and leave no trace.
 dispatch_modes_disabled = _python_dispatch._disable_current_modes
 # Whether an operator has a kernel of its own at a dispatch key. It takes both by name.
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -82,6 +84,11 @@ def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]
     """Makes contexts in which calls pass over a dispatch key, so that its kernel can call on."""
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def frames_being_compiled() -> list[tuple[str, int]]:
+    """The files and lines that torch.compile is tracing, innermost first. They are on no stack."""
+    return [(f.filename, f.lineno or 0) for f in torch._guards.TracingContext.extract_stack()][::-1]
 
 
 # Autocast: the public forms serve one type of device at a time, and refuse some types -------------

@@ -112,7 +112,7 @@ def _is_switched(module, name, source, file):
     rule = _load_rule(rule_for(module, sys.modules[module].__file__))
     _run(twin, twin.__loader__, rule)
     with record.undo:
-        Changes(twin, record, set()).carry_out(rule)
+        Changes(twin, record).carry_out(rule)
     assert (f"{module}: {name}" in record.switched) != (f"{module}.{name}" in record.left_alone)
     return f"{module}: {name}" in record.switched
 

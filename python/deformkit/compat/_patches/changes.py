@@ -3,22 +3,23 @@
 import contextlib
 import functools
 import inspect
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from deformkit._runtime.cuda import has_working_kernels
+from deformkit._runtime.internals import function_modes
 from deformkit.compat._patches import known, stand_ins
 from deformkit.compat._patches.comparison import Extension
-from deformkit.compat._patches.fallbacks import optional_imports
 from deformkit.compat._patches.fingerprint import Version
 from deformkit.compat._patches.forms.convolution import INSTANCE
 from deformkit.compat._patches.forms.form import Form
-from deformkit.compat._patches.rule import Rule
+from deformkit.compat._patches.import_fallbacks import optional_imports
+from deformkit.compat._patches.rule import Rule, trusted_names
+from deformkit.compat._patches.source import loaded_modules
 from deformkit.compat._patches.switches import (
     ApplySwitch,
     Choice,
@@ -30,13 +31,6 @@ from deformkit.compat._patches.switches import (
     unswitched,
 )
 from deformkit.compat._patches.table import MODULES
-
-
-def loaded_modules() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its globals, which `vars` would make a lazy module load."""
-    for name, module in sys.modules.copy().items():
-        if issubclass(type(module), ModuleType):
-            yield name, object.__getattribute__(module, "__dict__")
 
 
 def rebind(is_old: Callable[[Any], bool], new: Any) -> None:
@@ -63,9 +57,8 @@ class Record:
 class Changes:
     """Each method does nothing to what is switched already."""
 
-    def __init__(self, module: ModuleType, record: Record, trusted: set[str]) -> None:
-        """`trusted` has the functions and modules that the user vouches for."""
-        self.module, self.undo, self._record, self._trusted = module, record.undo, record, trusted
+    def __init__(self, module: ModuleType, record: Record) -> None:
+        self.module, self.undo, self._record = module, record.undo, record
 
     def carry_out(self, rule: Rule) -> None:
         members = {name: member for name in rule.names if (member := self._own(name)) is not None}
@@ -126,7 +119,7 @@ class Changes:
     def _form_for(self, name: str, member: Any, version: Version) -> Form | None:
         if (form := known.checked_form(version)) is not None:
             return form
-        if self._path(name) not in self._trusted:
+        if self._path(name) not in trusted_names:
             self.warn(name, known.unchecked_text(self._path(name)))
         elif (found := known.agreeing_form(member)) is None:
             self.warn(
@@ -160,6 +153,9 @@ class Changes:
         def choose(device: torch.device) -> Choice:
             if not self._is_current(name, version) or (is_being_exported() and not exports_ours):
                 return "theirs"
+            # Such a mode may change what `grid_sample` does, and would not see ours.
+            if any(not type(mode).__module__.startswith("torch.") for mode in function_modes()):
+                return "theirs"
             return "ours" if has_working_kernels(device) else "theirs first"
 
         switch = Switch(copy_function(function, function.__globals__), form.ours, choose)
@@ -174,7 +170,7 @@ class Changes:
         So the module gets its extension as it would be without the patch. If it cannot import
         without one, it keeps the stand-in, unless the function shows that the kernels were edited.
         """
-        if self.module.__name__ in self._trusted:
+        if self.module.__name__ in trusted_names:
             return True
         names, is_kept = vars(self.module), False
         for name, extension in self._extensions().items():
@@ -182,8 +178,10 @@ class Changes:
                 own = ModuleType(extension.__name__)
                 vars(own).update({k: _original(value) for k, value in vars(extension).items()})
                 self.set(self.module, name, own)
-            elif name in optional_imports(self.module):
+            elif name in (optional := optional_imports(self.module)):
                 names[name] = None
+                if not optional[name]:
+                    del names[name]
             elif known.agreeing_form(function) is None:
                 cause = f"was probably edited, as {self._path(function.__name__)} was"
                 names[name] = stand_ins.make(extension.__name__, {}, cause)
@@ -193,7 +191,7 @@ class Changes:
 
     def _switch_kernels(self, extension: ModuleType) -> None:
         """An extension that is written in Python may do anything, which no example would show."""
-        is_trusted = extension.__name__ in self._trusted and not stand_ins.is_stand_in(extension)
+        is_trusted = extension.__name__ in trusted_names and not stand_ins.is_stand_in(extension)
         for family in known.KERNEL_FAMILIES:
             kernels = {name: vars(extension)[name] for name in family if name in vars(extension)}
             if any(isinstance(kernel, Switch) for kernel in kernels.values()):
@@ -202,7 +200,7 @@ class Changes:
                 choose = self._compared(extension.__name__, kernels).choose
                 for name, kernel in kernels.items():
                     self.set(extension, name, Switch(kernel, family[name].ours, choose))
-                    Changes(extension, self._record, self._trusted).note(name)
+                    Changes(extension, self._record).note(name)
 
     def _compared(self, name: str, kernels: dict[str, Any]) -> Extension:
         pairs = {name: (kernel, known.KERNELS[name]) for name, kernel in kernels.items()}
@@ -216,7 +214,7 @@ class Changes:
                 choices.append(kernel.choice_for)
             elif hasattr(kernel, "overloads"):  # It is in `torch.ops`.
                 choices.append(self._compared(self._path(name), {kernel_name: kernel}).choose)
-            elif kernel not in (None, known.KERNELS[kernel_name].ours):
+            elif kernel not in (None, known.STAND_INS[kernel_name]):
                 home = next((e.__name__ for e in self._extensions().values()), "its module")
                 self.warn(
                     name,

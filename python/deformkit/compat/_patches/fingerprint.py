@@ -18,14 +18,19 @@ from deformkit.compat._patches.source import definition
 from deformkit.compat._patches.switches import ApplySwitch, unswitched
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "torchvision", "typing_extensions"}
+# Around one of PyTorch's own functions, as in `F.grid_sample = torch.no_grad()(F.grid_sample)`.
+_CONTEXT_DECORATORS = ("torch.utils._contextlib", "torch.amp.autocast_mode", "contextlib")
 _CACHED = type(functools.cache(len))
 _WITHOUT_EFFECT = {"annotation", "ctx", "kind", "msg", "returns", "type_comment"}
 
 
 def _is_from_library(value: Any) -> bool:
     # `functools.wraps` gives a wrapper the `__module__` of what it wraps.
-    is_python = isinstance(value, FunctionType)
-    home = value.__globals__.get("__name__") if is_python else getattr(value, "__module__", None)
+    if isinstance(value, FunctionType):
+        home = value.__globals__.get("__name__")
+    else:
+        is_wrapper = not isinstance(value, type) and hasattr(value, "__wrapped__")
+        home = getattr(type(value) if is_wrapper else value, "__module__", None)
     return str(home).partition(".")[0] in _LIBRARIES
 
 
@@ -103,6 +108,7 @@ class Version:
     def _class(self, owner: type) -> str:
         members = vars(owner)
         methods = {name for name in members if hasattr(type(members[name]), "__get__")}
+        methods |= {n for n in members if callable(members[n]) and not isinstance(members[n], type)}
         methods -= {"__dict__", "__weakref__", "__annotate__", "__annotate_func__"}
         if isinstance(members.get("apply"), ApplySwitch):
             methods.remove("apply")
@@ -136,6 +142,9 @@ class Version:
         if isinstance(value, staticmethod):
             value = value.__func__
         value, wrappers = _undecorated(value)
+        is_wrapper = isinstance(value, FunctionType) and hasattr(value, "__wrapped__")
+        if is_wrapper and value.__globals__.get("__name__") in _CONTEXT_DECORATORS:
+            return "in a context"
         if _is_from_library(value) or isinstance(value, ModuleType):
             return f"library({getattr(value, '__name__', None) or value})"
         if not isinstance(value, (type, FunctionType)):

@@ -6,16 +6,18 @@ import pkgutil
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
 from deformkit._runtime.checks import fail
 from deformkit.compat._patches import stand_ins
-from deformkit.compat._patches.changes import Changes, Record, loaded_modules, rebind
-from deformkit.compat._patches.fallbacks import module_with_fallback, optional_imports
+from deformkit.compat._patches.changes import Changes, Record, rebind
 from deformkit.compat._patches.hook import installed_finder
-from deformkit.compat._patches.rule import Rule
+from deformkit.compat._patches.import_fallbacks import import_guard, optional_imports
+from deformkit.compat._patches.rule import Rule, trusted_names
+from deformkit.compat._patches.source import loaded_modules
 from deformkit.compat._patches.table import entries_for, project_of, rule_for
 
 
@@ -28,8 +30,6 @@ class _Project(Record):
 
 
 _in_force: dict[str, _Project] = {}
-# The dotted names that the user vouches for.
-_trusted: set[str] = set()
 _lock = threading.RLock()
 
 
@@ -48,7 +48,7 @@ def _change(module: ModuleType, name: str, rule: Rule | None = None) -> None:
     with _lock:
         if project_of(name) not in _in_force or stand_ins.is_stand_in(module):
             return
-        changes = Changes(module, _record_for(name), _trusted)
+        changes = Changes(module, _record_for(name))
         try:
             _revive_dummies(module, rule)
             changes.carry_out(rule)
@@ -107,8 +107,8 @@ def _revive_dummies(module: ModuleType, rule: Rule) -> None:
 
 def may_stand_in(name: str, rule: str, package: str | None = None) -> bool:
     """Whether the import in progress gets a stand-in, or a function that needs one."""
-    module = module_with_fallback(sys._getframe(), package)
-    if module is None or module in _trusted:
+    module, has_fallback = import_guard(sys._getframe(), package) or ("", False)
+    if not has_fallback or module in trusted_names:
         return True
     # A module of the table is spoken of once its own functions have been looked at.
     file = getattr(sys.modules.get(module), "__file__", None)
@@ -127,11 +127,20 @@ def execute(module: ModuleType, rule: str, loader: Any, failure: str | None) -> 
         _run(module, loader, _load_rule(rule))
         return _change(module, rule)
     with _lock:
-        Changes(module, _record_for(rule), _trusted).stand_in(_load_rule(rule), failure)
+        Changes(module, _record_for(rule)).stand_in(_load_rule(rule), failure)
+    # No finder sees an import that is cached, and the next importer may have a fallback.
+    is_alone = "." not in module.__name__ and "__path__" not in vars(module)
+    if is_alone and import_guard(sys._getframe()):
+        _after_import(module, stand_ins.withdraw, module)
 
 
 class _Importing:
     """Takes the place of a spec's true `_initializing`, which Python drops as the import ends."""
+
+
+def _after_import(module: ModuleType, action: Callable[..., None], *arguments: Any) -> None:
+    module.__spec__._initializing = flag = _Importing()  # type: ignore[union-attr]
+    weakref.finalize(flag, action, *arguments)
 
 
 def _change_once_imported(name: str, rule: str) -> None:
@@ -139,8 +148,7 @@ def _change_once_imported(name: str, rule: str) -> None:
     if not (is_importing := getattr(module.__spec__, "_initializing", False)):
         _change(module, rule)
     elif is_importing is True:
-        module.__spec__._initializing = flag = _Importing()  # type: ignore[union-attr]
-        weakref.finalize(flag, _change_unless_failed, name, module, rule)
+        _after_import(module, _change_unless_failed, name, module, rule)
 
 
 def _change_unless_failed(name: str, module: ModuleType, rule: str) -> None:
@@ -154,7 +162,7 @@ def _end(project: str) -> None:
     finally:
         del _in_force[project]
         if not _in_force:
-            _trusted.clear()
+            trusted_names.clear()
 
 
 class Patch:
@@ -173,7 +181,7 @@ class Patch:
             with _lock:
                 finder = installed_finder()
                 finder.projects, finder.patches = _in_force, sys.modules[__name__]
-                _trusted.update(trusted)
+                trusted_names.update(trusted)
                 new = [project for project in projects if project not in _in_force]
                 for project in projects:
                     _in_force.setdefault(project, _Project()).holders.append(self)
@@ -236,7 +244,7 @@ def _switch_trusted(name: str) -> None:
     if isinstance(member, ModuleType):
         return _change(member, "research.FUNCTIONS", Rule())
     module = sys.modules[member.__module__]
-    _trusted.add(f"{module.__name__}.{member.__qualname__}")
+    trusted_names.add(f"{module.__name__}.{member.__qualname__}")
     _change(module, "research.FUNCTIONS", Rule(names=[member.__qualname__]))
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deformkit._runtime.internals import assume_constant_result
+from deformkit.compat._patches.call_fallbacks import yielding_to_fallbacks
 from deformkit.compat._patches.comparison import agrees
 from deformkit.compat._patches.fingerprint import Version
 from deformkit.compat._patches.forms import aggregation, attention, convolution
@@ -28,10 +29,14 @@ KERNEL_FAMILIES = (
     convolution.DCN_V2_KERNELS,
 )
 KERNELS = {name: form for family in KERNEL_FAMILIES for name, form in family.items()}
+STAND_INS = {
+    name: yielding_to_fallbacks(form.ours) if "forward" in name else form.ours
+    for name, form in KERNELS.items()
+}
 
 
 def stand_in_members(*families: Mapping[str, Form]) -> dict[str, Any]:
-    return {name: form.ours for family in families for name, form in family.items()}
+    return {name: STAND_INS[name] for family in families for name in family}
 
 
 def _sample(

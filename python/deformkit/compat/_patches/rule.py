@@ -1,9 +1,12 @@
-"""How a project's file describes one of its modules."""
+"""How a project's file describes one of its modules, and which ones the user adds."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+# The dotted names of the functions and modules that the user vouches for.
+trusted_names: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)

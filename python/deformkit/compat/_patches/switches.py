@@ -9,6 +9,11 @@ import torch
 
 from deformkit._runtime.internals import assume_constant_result, is_tracing
 from deformkit._torch_version import is_exporting
+from deformkit.compat._patches.call_fallbacks import (
+    APPLY_DEPTH,
+    KERNEL_DEPTH,
+    error_that_caller_catches,
+)
 from deformkit.compat._precision import is_float_tensor
 
 Function = Callable[..., Any]
@@ -48,7 +53,8 @@ class Switch:
                 raise
             except (RuntimeError, NameError):
                 # It has no kernel for this device, or was never compiled.
-                pass
+                if error_that_caller_catches(KERNEL_DEPTH):
+                    raise
         return self._call_ours(*arguments, **keywords)
 
     def _call_ours(self, *arguments: Any, **keywords: Any) -> Any:
@@ -75,6 +81,9 @@ class ApplySwitch(Switch):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self.is_undone:
             return self.owner.apply(*arguments, **keywords)
+        # Its kernels are switched too, and fail where they would without the patch.
+        if error_that_caller_catches(APPLY_DEPTH):
+            return self.original(*arguments, **keywords)
         return super().__call__(*arguments, **keywords)
 
     def _call_ours(self, *arguments: Any, **keywords: Any) -> Any:
@@ -93,7 +102,9 @@ class ApplySwitch(Switch):
 
 def copy_function(function: Any, names: dict[str, Any]) -> FunctionType:
     """A function with the same code, whose globals are `names`."""
-    return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def forwarding_code(function: FunctionType, switch: Switch) -> CodeType:

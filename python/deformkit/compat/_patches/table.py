@@ -21,7 +21,13 @@ EXTENSIONS = {
     "mmcv._ext": "mmcv.EXTENSION",
 }
 
-_ATTENTION = ("def ms_deform_attn_core_pytorch", "def multi_scale_deformable_attn_pytorch")
+# The plain-PyTorch forms of the extensions' kernels.
+PLAIN_FUNCTIONS = (
+    "ms_deform_attn_core_pytorch",
+    "multi_scale_deformable_attn_pytorch",
+    "dcnv3_core_pytorch",
+)
+_ATTENTION = tuple(f"def {name}" for name in PLAIN_FUNCTIONS[:2])
 
 # Python modules. Unrelated ones share some of these names, so a rule may be followed by texts of
 # which the source must hold one. The first match counts.

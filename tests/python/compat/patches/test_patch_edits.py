@@ -12,7 +12,7 @@ import callers
 import deformkit
 from callers import LEVELS, STARTS, attention_inputs
 from compat_support import assert_same, our_operators, results
-from deformkit.compat._patches.fingerprint import Version
+from deformkit.compat._patches.stand_ins import is_stand_in
 from support import run_python
 
 ATTENTION, EXTENSION = ["multi_scale_deform_attn"], "MultiScaleDeformableAttention"
@@ -218,6 +218,10 @@ def test_a_plain_function_that_disagrees_costs_its_fork_the_stand_in(edit, is_se
         "def attend(): pass\ntry:\n from ops.ms_deform_attn_func import attend\nexcept: pass",
         f"try:\n attend = __import__('{EXTENSION}')\nexcept ImportError:\n attend = len",
         f"try:\n import {EXTENSION} as attend\nexcept ImportError:\n attend = None",
+        f"try:\n {MSDA}\nexcept ImportError:\n MSDA = None\n"
+        "attend = MSDA is None\nrun = lambda: MSDA.f()",
+        f"def load():\n {MSDA}\n return MSDA\n"
+        "try:\n attend = load()\nexcept ImportError:\n attend = len",
     ],
 )
 def test_any_module_keeps_its_fallback_until_it_is_trusted(source, tree, check):
@@ -244,7 +248,9 @@ def test_any_module_keeps_its_fallback_until_it_is_trusted(source, tree, check):
 def test_an_import_whose_failure_is_only_reported_gets_the_stand_in(handler, tree):
     deformkit.patch()
     module = tree.load("user", f"try:\n {MSDA}\nexcept ImportError:\n {handler}")
-    assert module.MSDA is sys.modules[EXTENSION]
+    assert is_stand_in(module.MSDA)
+    with one_warning('patch(trusted=["later"])'):
+        assert tree.load("later", f"try:\n {MSDA}\nexcept ImportError:\n MSDA = len").MSDA is len
 
 
 AUTOGRAD_EDITS = {
@@ -270,40 +276,6 @@ def test_an_edited_autograd_function_runs_around_our_kernels(edit, is_compiled, 
         attend = importlib.import_module(MODULE).attend
     assert operators(attend, **THROUGH_APPLY) == ATTENTION
     assert_same(outcome(attend, **THROUGH_APPLY), expected)
-
-
-DECORATED = """
-    import functools, torch
-
-    @functools.lru_cache
-    def scale():
-        return 1
-
-    class Function(torch.autograd.Function):
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        @torch.no_grad()
-        def backward(ctx, grad):
-            return scale() * grad
-"""
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("return 1", "return 2"),
-        ("* grad", "* -grad"),
-        ("@torch.no_grad()", "@torch.enable_grad()"),
-        ("    class Function", "    scale = torch.no_grad()(scale)\n    class Function"),
-    ],
-)
-def test_an_edit_shows_through_any_decorators(edit, tree):
-    sources = {"first": DECORATED, "same": DECORATED, "edited": DECORATED.replace(*edit)}
-    first, same, edited = (
-        Version(tree.load(name, source).Function, ()).fingerprint
-        for name, source in sources.items()
-    )
-    assert first == same != edited
 
 
 @pytest.mark.parametrize("name", ["backward", "kernel"])

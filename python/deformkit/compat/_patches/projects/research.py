@@ -15,6 +15,7 @@ from deformkit.compat._patches.known import stand_in_members
 from deformkit.compat._patches.rule import Rule
 from deformkit.compat._patches.stand_ins import is_stand_in
 from deformkit.compat._patches.switches import copy_function
+from deformkit.compat._patches.table import PLAIN_FUNCTIONS
 
 _ATTENTION = stand_in_members(attention.KERNELS)
 _DCNV3 = stand_in_members(aggregation.DCNV3_KERNELS)
@@ -74,11 +75,9 @@ def _keep_alignment(changes: Changes) -> None:
 
 
 _NAMES = (
-    "ms_deform_attn_core_pytorch",
-    "multi_scale_deformable_attn_pytorch",
+    *PLAIN_FUNCTIONS,
     "deformable_attention_core_func",
     "deformable_attention_core_func_v2",
-    "dcnv3_core_pytorch",
     "MSDeformAttnFunction",
     "MultiScaleDeformableAttnFunction",
     "DCNv3Function",
