@@ -36,7 +36,8 @@ def _is_from_library(value: Any) -> bool:
 
 def _undecorated(value: Any) -> tuple[Any, int]:
     """The project's function below libraries' decorators, and how many of those there are."""
-    inner, wrappers = value, 0
+    inner: Any = value
+    wrappers = 0
     while type(inner) is _CACHED or (type(inner) is FunctionType and _is_from_library(inner)):
         if not hasattr(inner, "__wrapped__"):
             break
