@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import traceback
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
@@ -86,9 +87,9 @@ def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]
     return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
 
 
-def frames_being_compiled() -> list[tuple[str, int]]:
-    """The files and lines that torch.compile is tracing, innermost first. They are on no stack."""
-    return [(f.filename, f.lineno or 0) for f in torch._guards.TracingContext.extract_stack()][::-1]
+def frames_being_compiled() -> list[traceback.FrameSummary]:
+    """The calls that torch.compile is tracing, innermost first. They are on no stack."""
+    return torch._guards.TracingContext.extract_stack()[::-1]
 
 
 # Autocast: the public forms serve one type of device at a time, and refuse some types -------------

@@ -29,15 +29,26 @@ _OUR_FOLDER = os.path.dirname(__file__)
 _Place = tuple[str, int, CodeType | None]
 
 
-def _callers(frame: FrameType | None) -> Iterator[_Place]:
-    """The project's frames, up to the innermost layer's own call."""
-    for file, line in frames_being_compiled():
-        if not file.startswith(_OUR_FOLDER):
-            yield file, line, None
+def _project_frames(frame: FrameType | None) -> Iterator[tuple[_Place, str]]:
+    """Each with its function's name, up to the innermost layer's own call."""
+    for summary in frames_being_compiled():
+        if not summary.filename.startswith(_OUR_FOLDER):
+            yield (summary.filename, summary.lineno or 0, None), summary.name
     while frame and (module := str(frame.f_globals.get("__name__"))) != "torch.nn.modules.module":
         if not module.startswith(("deformkit.", "torch.", "contextlib")):
-            yield frame.f_code.co_filename, frame.f_lineno, frame.f_code
+            yield (frame.f_code.co_filename, frame.f_lineno, frame.f_code), frame.f_code.co_name
         frame = frame.f_back
+
+
+def _callers(frame: FrameType | None) -> Iterator[_Place]:
+    """Those in the file that makes the call. A test runner or a notebook catches errors too."""
+    file = None
+    for place, function in _project_frames(frame):
+        if file not in (None, place[0]):
+            return
+        yield place
+        # An autograd function is often in another file than its caller.
+        file = None if function == "forward" else place[0]
 
 
 def _goes_on(block: list[ast.stmt], handler: list[ast.stmt]) -> bool:
@@ -84,8 +95,9 @@ def error_that_caller_catches(depth: int) -> str:
     return ""
 
 
+@functools.cache
 def yielding_to_fallbacks(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For a stand-in's forward kernel."""
+    """For a stand-in's forward kernel, which stays one function under all its names."""
 
     @functools.wraps(kernel)
     def function(*arguments: Any, **keywords: Any) -> Any:

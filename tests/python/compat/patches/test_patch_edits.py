@@ -249,6 +249,11 @@ def test_an_import_whose_failure_is_only_reported_gets_the_stand_in(handler, tre
     deformkit.patch()
     module = tree.load("user", f"try:\n {MSDA}\nexcept ImportError:\n {handler}")
     assert is_stand_in(module.MSDA)
+
+
+def test_such_a_stand_in_does_not_take_the_fallback_of_a_later_importer(tree):
+    deformkit.patch()
+    tree.load("user", f"try:\n {MSDA}\nexcept ImportError:\n print('No extension')")
     with one_warning('patch(trusted=["later"])'):
         assert tree.load("later", f"try:\n {MSDA}\nexcept ImportError:\n MSDA = len").MSDA is len
 
