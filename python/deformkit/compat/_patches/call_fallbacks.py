@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from deformkit._runtime.internals import assume_constant_result, frames_being_compiled
 from deformkit.compat._patches.rule import trusted_names
 from deformkit.compat._patches.source import guarded_blocks, loaded_modules, syntax_tree
@@ -24,7 +26,7 @@ from deformkit.compat._patches.table import PLAIN_FUNCTIONS
 _ERRORS = ("NotImplementedError", "RuntimeError", "NameError", "AttributeError")
 # A layer may call `apply` through a helper. A kernel has that function's `forward` above it too.
 APPLY_DEPTH, KERNEL_DEPTH = 2, 3
-_OUR_FOLDER = os.path.dirname(__file__)
+_LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 # A file and a line, with the code that is running there, which changes if the file is reloaded.
 _Place = tuple[str, int, CodeType | None]
 
@@ -32,7 +34,7 @@ _Place = tuple[str, int, CodeType | None]
 def _project_frames(frame: FrameType | None) -> Iterator[tuple[_Place, str]]:
     """Each with its function's name, up to the innermost layer's own call."""
     for summary in frames_being_compiled():
-        if not summary.filename.startswith(_OUR_FOLDER):
+        if not summary.filename.startswith(_LIBRARY_FOLDERS):
             yield (summary.filename, summary.lineno or 0, None), summary.name
     while frame and (module := str(frame.f_globals.get("__name__"))) != "torch.nn.modules.module":
         if not module.startswith(("deformkit.", "torch.", "contextlib")):
