@@ -8,8 +8,8 @@ import contextlib
 import ctypes
 import functools
 import inspect
-import traceback
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deformkit._gather.functions import multi_scale_deform_attn
@@ -36,8 +37,8 @@ def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
         return
     if not all(type(t) is Tensor and not t.is_meta for t in (spatial_shapes, starts)):
         return
-    is_free, kind = spatial_shapes.is_cpu and starts.is_cpu, (op, starts.numel())
-    if not is_free and (kind in _checked_on_gpu or not all(map(_may_wait, (spatial_shapes, starts)))):
+    is_on_gpu, kind = not (spatial_shapes.is_cpu and starts.is_cpu), (op, starts.numel())
+    if is_on_gpu and (kind in _checked_on_gpu or not _may_wait(spatial_shapes, starts)):
         return
     pixels = spatial_shapes.prod(1)
     expected = (pixels.cumsum(0) - pixels).tolist()
@@ -47,11 +48,11 @@ def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
             f"level_start_index is {starts.tolist()} but the levels must follow one another, at "
             f"{expected}. It probably belongs to other spatial_shapes.",
         )
-    if not is_free:
+    if is_on_gpu:
         _checked_on_gpu.add(kind)
 
 
-def _may_wait(tensor: Tensor) -> bool:
-    if not tensor.is_cuda:
+def _may_wait(*tensors: Tensor) -> bool:
+    if not any(tensor.is_cuda for tensor in tensors):
         return True
     return not (torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode())

@@ -168,11 +168,11 @@ class _PackedDeformConv(DeformConvBase):
                 "F.pad, and use a convolution without padding.",
             )
         sizes = (conv.in_channels, conv.out_channels, conv.kernel_size)
-        options: tuple[Any, ...] = (*sizes, conv.stride, conv.padding, conv.dilation, conv.groups)
+        geometry = (conv.stride, conv.padding, conv.dilation)
+        options: tuple[Any, ...] = (*sizes, *geometry, conv.groups, conv.bias is not None)
         # On the meta device, initialisation draws no random numbers.
         layer = cls(
             *options,
-            conv.bias is not None,
             offset_groups=offset_groups,
             modulated=modulated,
             guide_channels=guide_channels,

@@ -39,9 +39,9 @@ def _undecorated(value: Any) -> tuple[Any, int]:
     inner: Any = value
     wrappers = 0
     while type(inner) is _CACHED or (type(inner) is FunctionType and _is_from_library(inner)):
-        if not hasattr(inner, "__wrapped__"):
+        if (wrapped := getattr(inner, "__wrapped__", None)) is None:
             break
-        inner, wrappers = inner.__wrapped__, wrappers + 1
+        inner, wrappers = wrapped, wrappers + 1
     return (value, 0) if _is_from_library(inner) else (inner, wrappers)
 
 
