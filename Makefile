@@ -65,10 +65,13 @@ install: $(call packages,build) ## Build the package into the virtual environmen
 	@echo "Building deformkit (the kernels take minutes the first time)"
 	@$(call install_package,$(if $(GPU_ARCHS),$(CUDA),OFF),OFF)
 
+# mmengine imports yapf, whose first import writes a cache that another worker may read half written.
+FILL_YAPF_CACHE := -c 'import yapf'
 .PHONY: install-for-tests
 install-for-tests: $(call packages,test mmcv-lite)
 	@echo "Building deformkit and its C++ tests (minutes the first time)"
 	@$(call install_package,$(CUDA),ON)
+	@$(BIN)/python $(FILL_YAPF_CACHE)
 
 .PHONY: demo
 demo: $(call packages,demo) install ## Learn to align two views of a photograph; writes demo.png
@@ -141,6 +144,7 @@ test-oldest-torch: install-for-tests $(OLDER)/.created ## Run a part of the test
 	rm -rf $(OLDER)/package $(OLDER)/saved && mkdir $(OLDER)/package
 	cp -r python/deformkit $(OLDER)/package
 	cp $(VENV)/lib/python*/site-packages/deformkit/*.so $(OLDER)/package/deformkit
+	@$(OLDER_PYTHON) $(FILL_YAPF_CACHE)
 	$(OLDER_PYTHON) -m pytest -n auto --maxprocesses 4 $(OLDEST_TESTS) $(ARGS)
 	$(OLDER_PYTHON) tests/python/saved/saved_files.py $(OLDER)/saved
 	SAVED_FILES=$(OLDER)/saved $(BIN)/python -m pytest tests/python/saved/against_older_torch.py
