@@ -10,14 +10,17 @@ endif()
 set(DEFORMKIT_CUDA OFF CACHE STRING "")
 add_subdirectory(../.. deformkit EXCLUDE_FROM_ALL)
 
-add_library(deformkit_onnx MODULE src/attention.cpp src/deform_conv.cpp src/host.cpp
-                                  src/library.cpp)
+# Zig's linker cannot make the bundle that a module is on macOS.
+set(kind MODULE)
+if(APPLE)
+  set(kind SHARED)
+endif()
+add_library(deformkit_onnx ${kind} src/attention.cpp src/deform_conv.cpp src/host.cpp
+                                   src/library.cpp)
 deformkit_target_defaults(deformkit_onnx)
 target_link_libraries(deformkit_onnx PRIVATE deformkit::c_static)
 set_target_properties(deformkit_onnx PROPERTIES PREFIX lib)
-if(APPLE)
-  set_target_properties(deformkit_onnx PROPERTIES SUFFIX .dylib)
-elseif(NOT WIN32)
+if(NOT APPLE AND NOT WIN32)
   target_link_options(deformkit_onnx PRIVATE
                       LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map)
 endif()
