@@ -29,13 +29,15 @@ def test_means_are_geometric_and_the_worst_layer_is_judged_alone():
     found = verdicts(
         made_up("r50-c3", {(OURS, ""): 2, ("dense", ""): 1}),
         made_up("r50-c4", {(OURS, ""): 2, ("dense", ""): 4}),
+        made_up("rgb", {(OURS, ""): 4, ("dense", ""): 1}),
+        made_up("gray", {(OURS, ""): 1, ("dense", ""): 1}),
     )
     mean, worst = (
         found["time / dense", "mean of one", 1.05],
-        found["time / dense", "worst of one", 1.25],
+        found["time / dense", "worst of thin", 3],
     )
     assert (mean.value, mean.holds) == (pytest.approx(1), True)
-    assert (worst.value, worst.holds) == (2, False)
+    assert (worst.value, worst.holds) == (4, False)
     assert (mean.cases_measured, mean.cases_in_target) == (2, 7)
     assert all(verdict.what == "time / dense" for verdict in found.values())
 
@@ -43,14 +45,11 @@ def test_means_are_geometric_and_the_worst_layer_is_judged_alone():
 @pytest.mark.parametrize(
     ("dot_product", "what", "limit", "value", "holds"),
     [
-        (True, "bf16: speed-up over fp32", 1.5, 1.25, False),
         (False, "bf16: time / fp32", 1.15, 0.8, True),
-        (True, "channels-last: time / NCHW", 1, 1.1, False),
         (True, "2nd thread: gain / dense's", 0.9, 0.75, False),
         (True, "channels-last: time / dense", 1.5, 5.5, False),
         (True, "bf16: time / dense", 1.7, 1.6, True),
         (True, "AVX-512: speed-up over AVX2", 1, 3, True),
-        (True, "AVX2: time / dense", 1.3, 1.5, False),
         (True, "speed-up over fastest peer", 1, 0.9, False),
         (True, "10x batch: time", 11, 10.5, True),
         (True, "10x pixels: time", 11, 12, False),

@@ -197,6 +197,7 @@ def test_command_prints_tables_and_writes_json_that_the_report_tool_reads(
 
     page = tmp_path / "page.md"
     page.write_text((ROOT / "docs/reference/performance.md").read_text())
+    assert "| One offset group | 7 |" in page.read_text()
     arguments = [file, "--chart", chart, "--page", page]
     monkeypatch.setattr(sys, "argv", ["", *map(str, arguments)])
     runpy.run_path(ROOT / "benchmarks/write_docs.py", run_name="__main__")
@@ -204,7 +205,7 @@ def test_command_prints_tables_and_writes_json_that_the_report_tool_reads(
     ours, dense = (m["seconds"] for m in run["cases"][0]["measurements"][:2])
     cell = page.read_text().partition("| A tiny call | 1 | ")[2].partition("×")[0]
     assert float(cell) == pytest.approx(ours / dense, rel=0.01, abs=0.01)
-    assert "| One offset group |" not in page.read_text()
+    assert "| One offset group | 7 |" not in page.read_text()
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
