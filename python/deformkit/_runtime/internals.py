@@ -169,6 +169,8 @@ def storage_owner(tensor: Tensor) -> Tensor | None:
 
 def assume_constant_result(function: _Function) -> _Function:
     """As in torch.compiler, but without the second that it takes to import the compiler."""
+    # An older Dynamo stores the result as a global of the code's name, over the function itself.
+    function.__code__ = function.__code__.replace(co_name=f"result_of_{function.__name__}")
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

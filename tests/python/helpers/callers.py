@@ -174,8 +174,9 @@ def convolutions(plain, modulated, extension="_C", is_gpu_only=True):
                 raise NotImplementedError("GPU only")
             ctx.save_for_backward(*tensors)
             ctx.options = (stride, stride, padding, padding, dilation, dilation, *groups)
-            dense = torch.conv2d(tensors[0], weight, None, stride, padding, dilation, groups[0])
-            return torch.empty_like(dense), weight.new_empty(0)
+            wide = tensors[0].float(), weight.float()  # An old conv2d has no float16.
+            dense = torch.conv2d(*wide, None, stride, padding, dilation, groups[0])
+            return torch.empty_like(dense, dtype=weight.dtype), weight.new_empty(0)
 
         class {plain}(torch.autograd.Function):
             @staticmethod

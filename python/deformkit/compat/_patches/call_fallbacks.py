@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from deformkit._runtime.internals import assume_constant_result, frames_being_compiled
+from deformkit._torch_version import is_dynamo_compiling
 from deformkit.compat._patches.rule import trusted_names
 from deformkit.compat._patches.source import guarded_blocks, loaded_modules, syntax_tree
 from deformkit.compat._patches.table import PLAIN_FUNCTIONS
@@ -88,13 +89,25 @@ def _warn_once(module: str, file: str) -> None:
 
 
 @assume_constant_result
-def error_that_caller_catches(depth: int) -> str:
-    """The exception's name, or nothing if none of the nearest `depth` callers has a fallback."""
+def _caught_error(depth: int) -> str:
     for place in itertools.islice(_callers(sys._getframe()), depth):
         if (found := _fallback_at(*place)) and found[0] not in trusted_names:
             _warn_once(found[0], place[0])
             return found[1]
     return ""
+
+
+@assume_constant_result
+def _is_caller_traced() -> bool:
+    return any(not f.filename.startswith(_LIBRARY_FOLDERS) for f in frames_being_compiled())
+
+
+def error_that_caller_catches(depth: int) -> str:
+    """The exception's name, or nothing if none of the nearest `depth` callers has a fallback."""
+    # After a graph break our own frame is compiled, once for all callers, so it must ask each time.
+    if is_dynamo_compiling() and not _is_caller_traced():
+        return str(torch.compiler.disable(lambda: _caught_error(depth))())
+    return _caught_error(depth)
 
 
 @functools.cache
