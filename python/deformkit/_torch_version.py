@@ -66,6 +66,17 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guard.check
 
 
+def is_exporting() -> bool:
+    """It is for functions that torch.compile's tracer runs and does not trace."""
+    # 2.7 has this function too, but it is false while a strict export traces.
+    if VERSION >= (2, 10):
+        return torch.compiler.is_exporting()
+    if getattr(torch._guards._TLS, "tracing_context", None) is None:
+        return getattr(torch.compiler, "_is_compiling_flag", False)
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("torch.export", "torch._export")) for name in callers)
+
+
 # 2.9 ---------------------------------------------------------------------------------------------
 
 
@@ -125,16 +136,6 @@ HAS_CACHE_TAG = VERSION >= (2, 7)
 
 def allows_fp16_accumulation() -> bool:
     return VERSION >= (2, 7) and torch.backends.cuda.matmul.allow_fp16_accumulation
-
-
-def is_exporting() -> bool:
-    """It is for functions that torch.compile's tracer runs and does not trace."""
-    if VERSION >= (2, 7):
-        return torch.compiler.is_exporting()
-    if getattr(torch._guards._TLS, "tracing_context", None) is None:
-        return getattr(torch.compiler, "_is_compiling_flag", False)
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith(("torch.export", "torch._export")) for name in callers)
 
 
 # 2.6 ---------------------------------------------------------------------------------------------
