@@ -115,6 +115,8 @@ def _untraced(kernel: Kernel, *leading: Any) -> Kernel:
 
 
 def _call_at(name: str, key: str, _keys: Any, *arguments: Any) -> Any:
+    if key in ("CPU", "CUDA") and torch._C._meta_in_tls_dispatch_include():
+        key = "Meta"  # The tensors are fake, which only the thread's own keys show.
     namespace, short_name = name.split("::")
     op = getattr(getattr(torch.ops, namespace), short_name).default
     return op._op_dk(torch._C._dispatch_key_parse(key), *arguments)
