@@ -112,7 +112,10 @@ def test_groundingdino():
     [
         ("ultralytics.nn.modules.utils", "multi_scale_deformable_attn_pytorch"),
         ("rfdetr.models.ops.functions.ms_deform_attn_func", "ms_deform_attn_core_pytorch"),
-        ("groundingdino.models.GroundingDINO.ms_deform_attn", "MultiScaleDeformableAttnFunction"),
+        (
+            "groundingdino.models.GroundingDINO.ms_deform_attn",
+            "multi_scale_deformable_attn_pytorch",
+        ),
         ("mmcv.ops.deform_conv", "DeformConv2dFunction"),
         ("mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"),
     ],
@@ -126,7 +129,6 @@ def test_a_copy_is_switched_and_no_mutant_is(module, name, tmp_path, monkeypatch
 def test_internimage_can_read_the_extensions_version(modules):
     code = f"""
         import deformkit
-import mutants
         deformkit.patch()
         import {modules}
         print(float(pkg_resources.get_distribution("DCNv3").version))

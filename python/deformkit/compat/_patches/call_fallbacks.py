@@ -110,6 +110,10 @@ def error_that_caller_catches(depth: int) -> str:
     return _caught_error(depth)
 
 
+def missing_kernel(error: str) -> Exception:
+    return getattr(builtins, error)("The extension is not compiled.")
+
+
 @functools.cache
 def yielding_to_fallbacks(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For a stand-in's forward kernel, which stays one function under all its names."""
@@ -117,7 +121,7 @@ def yielding_to_fallbacks(kernel: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(kernel)
     def function(*arguments: Any, **keywords: Any) -> Any:
         if error := error_that_caller_catches(KERNEL_DEPTH):
-            raise getattr(builtins, error)("The extension is not compiled.")
+            raise missing_kernel(error)
         return kernel(*arguments, **keywords)
 
     return function

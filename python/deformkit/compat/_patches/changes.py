@@ -251,7 +251,8 @@ class Changes:
             may_infer = not (has_working_kernels(device) or torch.is_grad_enabled())
             return "theirs first" if may_infer else "ours"
 
-        switch = ApplySwitch(owner, form.ours, choose)
+        lacks_kernel = not choices and any("forward" in kernel for kernel in version.kernels)
+        switch = ApplySwitch(owner, form.ours, choose, lacks_kernel)
 
         def is_alias(value: Any) -> bool:
             if type(value) is type(switch.original):

@@ -13,6 +13,7 @@ from deformkit.compat._patches.call_fallbacks import (
     APPLY_DEPTH,
     KERNEL_DEPTH,
     error_that_caller_catches,
+    missing_kernel,
 )
 from deformkit.compat._precision import is_float_tensor
 
@@ -71,9 +72,9 @@ class Switch:
 class ApplySwitch(Switch):
     """An autograd function's `apply`. Like that bound method, it pickles under its class's name."""
 
-    def __init__(self, owner: Any, ours: Function, choose: Chooser) -> None:
+    def __init__(self, owner: Any, ours: Function, choose: Chooser, lacks_kernel: bool) -> None:
         super().__init__(owner.apply, ours, choose)
-        self.owner, self.is_undone = owner, False
+        self.owner, self.is_undone, self._lacks_kernel = owner, False, lacks_kernel
         found = list(inspect.signature(owner.forward).parameters.values())[1:]
         self._defaults = tuple(p.default for p in found if p.default is not p.empty)
         self._required = len(found) - len(self._defaults)
@@ -81,8 +82,11 @@ class ApplySwitch(Switch):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self.is_undone:
             return self.owner.apply(*arguments, **keywords)
-        # Its kernels are switched too, and fail where they would without the patch.
-        if error_that_caller_catches(APPLY_DEPTH):
+        if error := error_that_caller_catches(APPLY_DEPTH):
+            # A failure inside the function would leave half a node in a trace.
+            if self._lacks_kernel:
+                raise missing_kernel(error)
+            # Its kernels are switched too, and fail where they would without the patch.
             return self.original(*arguments, **keywords)
         return super().__call__(*arguments, **keywords)
 

@@ -125,6 +125,18 @@ def test_another_fallback_runs_until_it_is_trusted(is_compiled, tree, check):
     assert_same(outcome(layer), usual)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_holds_nothing_of_the_call_that_failed(tree, check):
+    add_layer(tree, check, False, f"{PLAIN}(value, shapes, locations, weights)")
+    deformkit.patch()
+    layer = importlib.import_module("layer").layer
+    graph, _ = torch.jit._get_trace_graph(
+        lambda value, *rest: layer(value, callers.LEVELS, *rest),
+        tuple(callers.attention_inputs(2, 3)),
+    )
+    assert FUNCTION not in str(graph) and "grid_sampler" in str(graph)
+
+
 def test_a_mode_that_changes_grid_sample_still_sees_it(tree, check):
     class Doubles(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
