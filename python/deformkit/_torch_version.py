@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from operator import or_
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Optional
 
 import torch
 
@@ -127,6 +127,16 @@ def _select(name: str, kernels: dict[tuple[str, str], Kernel], *arguments: Any) 
     later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     key = torch._C._dispatch_key_name((functools.reduce(or_, keys) & later).highestPriorityTypeId())
     return kernels.get((name, key), functools.partial(_call_at, name, key))(None, *arguments)
+
+
+# 2.8 ---------------------------------------------------------------------------------------------
+
+
+def sliced(
+    tensor: torch.Tensor, axis: int, start: int = 0, end: Optional[int] = None, step: int = 1
+) -> torch.Tensor:
+    """An index's bare colon would keep torch.export from leaving that axis without a bound."""
+    return torch.ops.aten.slice(tensor, axis, start, end, step)
 
 
 # 2.7 ---------------------------------------------------------------------------------------------

@@ -82,7 +82,7 @@ def test_projections_are_ordinary_layers_and_are_freed_at_once():
         gc.enable()
 
 
-@pytest.mark.needs("fully_shard")
+@pytest.mark.needs("fully_shard on the CPU")
 def test_each_process_resets_its_own_shard():
     run_python("""
         import torch, deformkit

@@ -7,7 +7,7 @@ import torch
 
 import deformkit
 from conv_cases import RANKS
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from support import ROOT, run_python
 
 # Exported and scripted programs store calls to these. An entry may never change.

@@ -23,8 +23,7 @@ from deformkit._cli import enable
 from deformkit._runtime import cuda
 from deformkit._runtime.internals import openmp_entry_points
 from deformkit._runtime.library import FallbackWarning, load_failure, loaded_libraries
-from deformkit._runtime.operator import Operator
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS, Operator
 from deformkit._runtime.self_check import Passes, first_mismatch
 from deformkit._torch_version import FEATURES, shortfall
 

@@ -1,6 +1,5 @@
 """The convolution in other libraries' operators, for runtimes that do not know ours."""
 
-import itertools
 import math
 from collections.abc import Callable
 from operator import index
@@ -69,12 +68,15 @@ def _through_grid_sample(op: str, *arguments: Any) -> Tensor:
 
     grid: list[Tensor] = []
     for axis in range(rank):
-        places = itertools.product(*[range(size) for size in kernel])
-        starts = [place[axis] * dilation[axis] - padding[axis] + 0.5 for place in places]
-        of_tap = torch.tensor(starts * offset_groups, dtype=dtype, device=device)
+        # Computed, as an old torch.export takes no constant tensor in a branch of torch.cond.
+        places = torch.arange(kernel[axis], dtype=dtype, device=device).reshape(1, -1, 1)
+        places = places.repeat(
+            offset_groups * math.prod(kernel[:axis]), 1, math.prod(kernel[axis + 1 :])
+        )
+        of_tap = places * dilation[axis] + (0.5 - padding[axis])
         of_pixel = torch.arange(output[axis], dtype=dtype, device=device) * stride[axis]
         of_pixel = of_pixel.reshape(1, 1, *ones[:axis], -1, *ones[axis + 1 :])
-        shift = shifts[:, :, axis].reshape(-1, offset_groups * taps, *output)
+        shift = shifts.select(2, axis).reshape(-1, offset_groups * taps, *output)
         position = shift + (of_tap.reshape(1, -1, *ones) + of_pixel)
         # grid_sample wants x first, and the image from -1 to 1. Far samples must stay finite.
         position = (position / input.shape[2 + axis] * 2 - 1).clamp(-3, 3)

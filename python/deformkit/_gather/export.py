@@ -38,7 +38,7 @@ def grid_sample_aggregate(input: Tensor, offset: Tensor, mask: Tensor, *options:
     sizes = (batch, math.prod(geometry.output), groups, len(base))
     shifts = widened(offset).reshape(*sizes, 2) * offset_scale
     taps = torch.tensor(base, dtype=shifts.dtype) + torch.tensor(bias, dtype=shifts.dtype) + 0.5
-    grid = window_origins(geometry, input.device)[:, None, None] + taps.to(input.device)
+    grid = window_origins(geometry, input.device).reshape(-1, 1, 1, 2) + taps.to(input.device)
     x, y = (grid[..., 1] + shifts[..., 0]) / width, (grid[..., 0] + shifts[..., 1]) / height
     pixels = input.reshape(batch, height * width, groups, index(channels) // groups)
     sums = _sum_of_samples(pixels, height, width, torch.stack([x, y], -1), mask.reshape(sizes))
@@ -66,7 +66,7 @@ def grid_sample_attention(
     sizes = list(zip(level_sizes[::2], level_sizes[1::2], strict=True))
     maps = value.split([height * width for height, width in sizes], 1)
     sums = [
-        _sum_of_samples(maps[level], *size, places[level], weights[:, :, :, level])
+        _sum_of_samples(maps[level], *size, places[level], weights.select(3, level))
         for level, size in enumerate(sizes)
     ]
     return sum(sums[1:], sums[0]).permute(0, 3, 1, 2).flatten(2).to(value.dtype)

@@ -49,7 +49,7 @@ def _gather(
         images = torch.arange(places.shape[0], device=value.device).view(-1, 1, 1, 1)
         first_row = (images * pixels + anchors.first_pixel) * groups
         first_row = first_row + torch.arange(groups, device=value.device).unsqueeze(1)
-        base = (starts[:, :, None, None] + anchors.base).unbind(-1)
+        base = (starts.unsqueeze(2).unsqueeze(2) + anchors.base).unbind(-1)
         shifts = [
             widened(places[..., 1 - axis]) * anchors.scale[:, axis] + anchors.bias[:, axis]
             for axis in (0, 1)

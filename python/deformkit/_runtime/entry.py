@@ -9,7 +9,7 @@ from torch.overrides import has_torch_function
 
 from deformkit._runtime.autocast import autocast_arguments
 from deformkit._runtime.checks import ArgumentError
-from deformkit._runtime.export import exported, form_being_written, strictly_exported
+from deformkit._runtime.export import exported, form_being_written, written_as
 from deformkit._runtime.internals import is_in_torch_func, is_tracer_on
 from deformkit._runtime.operator import Operator
 from deformkit._torch_version import is_autocasting, is_dynamo_compiling
@@ -29,7 +29,7 @@ class Entry:
         if is_dynamo_compiling():
             if (form := form_being_written()) is None:
                 return operator.forward_op(*arguments)
-            return strictly_exported(operator, form, arguments)
+            return written_as(form, operator.name, *arguments)
         try:
             # Tensor subclasses and tracers must see the operator, or the form that is exported.
             if has_torch_function(arguments) or is_tracer_on():

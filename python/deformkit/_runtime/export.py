@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor
 
 from deformkit._runtime.autocast import autocast_arguments
@@ -16,7 +17,7 @@ from deformkit._runtime.internals import (
     tracer_paused,
 )
 from deformkit._runtime.onnx import is_exporting_onnx
-from deformkit._runtime.operator import Operator
+from deformkit._runtime.operator import OPERATORS, Operator
 from deformkit._torch_version import EXPORT_AS, is_exporting, require
 
 Form = Literal["torchvision", "grid_sample"]
@@ -64,6 +65,8 @@ def export_as(form: Form) -> contextlib.AbstractContextManager[None]:
     if form == "torchvision":
         # This defines its operator, and cannot wait until a tracer is at work.
         import torchvision  # noqa: F401
+    # Traced line by line, the shape rule would limit the sizes.
+    torch.compiler.allow_in_graph(written_as)
     return _choosing(form)
 
 
@@ -96,18 +99,19 @@ def _without_traced_sizes(argument: Any) -> Any:
     return [int(size) if isinstance(size, Tensor) else size for size in argument]
 
 
-def strictly_exported(operator: Operator, form: Form, given: Sequence[Any]) -> Tensor:
-    """`exported` for torch.compile's tracer, under which the shape rule would limit the sizes."""
-    return _in_form(operator, form, autocast_arguments(operator, given))
-
-
-def exported(operator: Operator, given: Sequence[Any]) -> Tensor:
-    """A call that a tracer, an exporter or a tensor subclass is watching."""
-    if (form := form_being_written()) is None:
-        return (operator.onnx if is_exporting_onnx() else operator.forward_op)(*given)
+def written_as(form: Form, name: str, *given: Any) -> Tensor:
+    """A call in another form. A strict export's tracer records it whole, so it takes no objects."""
+    operator = OPERATORS[name]
     arguments = autocast_arguments(operator, given)
     with tracer_paused():
         operator.check(*map(_without_traced_sizes, arguments))
     # A patched torchvision calls us again, from inside its operator.
     with _choosing(None), autocast_disabled():
         return _in_form(operator, form, arguments)
+
+
+def exported(operator: Operator, given: Sequence[Any]) -> Tensor:
+    """A call that a tracer, an exporter or a tensor subclass is watching."""
+    if (form := form_being_written()) is None:
+        return (operator.onnx if is_exporting_onnx() else operator.forward_op)(*given)
+    return written_as(form, operator.name, *given)

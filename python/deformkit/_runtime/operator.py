@@ -144,6 +144,10 @@ class Operator:
         return _padded([name in self.batched for name in self.tensor_names], arguments)
 
 
+# Those that are registered, by name.
+OPERATORS: dict[str, Operator] = {}
+
+
 def _padded(for_tensors: Sequence[bool], arguments: Sequence[Any]) -> list[bool]:
     """Adds False for each option, so that there is an entry for every argument."""
     return [*for_tensors, *[False] * (len(arguments) - len(for_tensors))]

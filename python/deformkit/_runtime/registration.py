@@ -14,7 +14,7 @@ from deformkit._runtime.c_api.kernels import Kernels
 from deformkit._runtime.entry import Entry
 from deformkit._runtime.internals import has_kernel
 from deformkit._runtime.library import load_c_library, load_library, warn_if_kernels_expected
-from deformkit._runtime.operator import Operator
+from deformkit._runtime.operator import OPERATORS, Operator
 from deformkit._torch_version import (
     AUTOCAST_DEVICES,
     HAS_STABLE_ABI,
@@ -25,7 +25,6 @@ from deformkit._torch_version import (
 )
 
 LIBRARY = torch.library.Library("deformkit", "FRAGMENT")
-OPERATORS: dict[str, Operator] = {}
 
 
 def _load_kernels() -> Kernels | None:

@@ -7,7 +7,7 @@ from deformkit._runtime.arguments import Padding, PerAxis, conv_options
 from deformkit._runtime.autocast import autocast_dtype
 from deformkit._runtime.cuda import KERNELS
 from deformkit._runtime.library import load_failure
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 
 
 def explain(

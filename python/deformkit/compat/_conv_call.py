@@ -10,6 +10,7 @@ from deformkit._runtime.arguments import PerAxis, conv_options
 from deformkit._runtime.checks import fail, plain_sizes, shape_text
 from deformkit._runtime.geometry import output_size
 from deformkit._runtime.internals import is_scripting
+from deformkit._torch_version import sliced
 from deformkit.compat._legacy_view import fit_oversized
 from deformkit.compat._precision import call_without_autocast, cast_like
 from deformkit.layers.predictor import mask_sigmoid
@@ -97,4 +98,4 @@ def split_prediction(maps: Tensor) -> tuple[Tensor, Tensor]:
     channels = maps.shape[1] // 3 * 2
     if not is_scripting():
         (channels,) = plain_sizes([channels])
-    return maps[:, :channels], mask_sigmoid(maps[:, channels:])
+    return sliced(maps, 1, 0, channels), mask_sigmoid(sliced(maps, 1, channels))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from operator import index
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from deformkit._runtime.checks import (
 )
 from deformkit._runtime.geometry import Geometry, check_geometry
 from deformkit._runtime.internals import is_scripting
+from deformkit._torch_version import sliced
 from deformkit.layers.conv import Device, checked_window
 from deformkit.layers.projections import check_layer_input, initialise
 
@@ -94,6 +96,10 @@ class DeformAggregate2d(nn.Module):
         top, left, bottom, right = self._borders
         rows = self.dilation[0] * (self.kernel_size[0] - 1)
         columns = self.dilation[1] * (self.kernel_size[1] - 1)
+        if (
+            not is_scripting()
+        ):  # An old torch.compile makes symbols of these, and cannot pad by them.
+            rows, columns = index(rows), index(columns)
         # What the kernel covers beside its centre comes off the padding, and a negative pad crops.
         across = [left - columns // 2, right - (columns + 1) // 2]
         down = [top - rows // 2, bottom - (rows + 1) // 2]
@@ -102,7 +108,7 @@ class DeformAggregate2d(nn.Module):
         if self.stride[0] == 1 and self.stride[1] == 1:
             return input
         # The projection would copy it too, but only after a test that limits an export's sizes.
-        centres = input[:, :: self.stride[0], :: self.stride[1]]
+        centres = sliced(sliced(input, 1, step=self.stride[0]), 2, step=self.stride[1])
         return centres.clone(memory_format=torch.contiguous_format)
 
     def forward(self, input: Tensor) -> Tensor:

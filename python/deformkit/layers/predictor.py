@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from deformkit._runtime.internals import is_scripting
 from deformkit._runtime.portable import in_dtype, widened
+from deformkit._torch_version import sliced
 from deformkit.layers.conv import DeformConvBase
 
 
@@ -71,9 +72,9 @@ class Predictor(nn.Module):
             maps = F.conv2d(guide, self.weight, self.bias, *options)
         else:
             maps = F.conv3d(guide, self.weight, self.bias, *options)
-        offset = maps[:, : self.offset_channels] if self.modulated else maps
+        offset = sliced(maps, 1, 0, self.offset_channels) if self.modulated else maps
         if self.max_offset is not None:
             offset = _bounded(offset, self.max_offset)
         if not self.modulated:
             return offset, None
-        return offset, 2 * mask_sigmoid(maps[:, self.offset_channels :])
+        return offset, 2 * mask_sigmoid(sliced(maps, 1, self.offset_channels))

@@ -7,7 +7,7 @@ import torch
 
 from deformkit._cli.main import main
 from deformkit._runtime import cuda, library
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 
 
 def test_a_sound_installation_passes_from_any_folder(tmp_path):

@@ -164,7 +164,7 @@ def test_a_forked_data_loader_worker_runs_it_after_its_parent_has():
     "strategy",
     [
         pytest.param("ddp", marks=pytest.mark.large),
-        pytest.param("fsdp", marks=pytest.mark.needs("fully_shard")),
+        pytest.param("fsdp", marks=pytest.mark.needs("fully_shard on the CPU")),
     ],
 )
 def test_two_processes_train_as_one_does(strategy, tmp_path):

@@ -1,6 +1,7 @@
 """What `export_as` makes the tracer and torch.export write."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -36,6 +37,17 @@ def exported(model, inputs, **options):
 
 both_recorders = pytest.mark.parametrize(
     "record", [traced, pytest.param(exported, marks=NEEDS_EXPORT)]
+)
+
+# A strict export, the default before PyTorch 2.8, puts any model's error into one of its own.
+every_recorder_s_error = pytest.mark.parametrize(
+    ("record", "error"),
+    [
+        (traced, ArgumentError),
+        pytest.param(partial(exported, strict=False), ArgumentError, marks=NEEDS_EXPORT),
+        pytest.param(partial(exported, strict=True), RuntimeError, marks=NEEDS_EXPORT),
+    ],
+    ids=["traced", "exported", "strictly-exported"],
 )
 
 
@@ -204,21 +216,21 @@ def test_a_branch_of_torch_cond_takes_the_form_of_each_export():
         assert_near(program.module()(-input), model.plain(-input, -input).double())
 
 
-@both_recorders
+@every_recorder_s_error
 @pytest.mark.parametrize("kind", ["3d", "aggregate", "attention-list"])
-def test_what_torchvision_cannot_express_is_refused(kind, record):
+def test_what_torchvision_cannot_express_is_refused(kind, record, error):
     case = make_case(kind)
     pattern = r"torchvision has only a convolution of images. Use export_as\('grid_sample'\)"
-    with export_as("torchvision"), pytest.raises(ArgumentError, match=pattern):
+    with export_as("torchvision"), pytest.raises(error, match=pattern):
         record(case.model, case.inputs)
 
 
 @both_forms
-@both_recorders
-def test_a_bad_call_gets_our_message(form, record):
+@every_recorder_s_error
+def test_a_bad_call_gets_our_message(form, record, error):
     case = make_case("2d", mask=False)
     input, offset = case.inputs
-    with export_as(form), pytest.raises(ArgumentError, match="offset is 6x4 but the output is 5x3"):
+    with export_as(form), pytest.raises(error, match="offset is 6x4 but the output is 5x3"):
         record(case.model, (input, F.pad(offset, [0, 1, 0, 1])))
 
 

@@ -7,7 +7,7 @@ import torch
 
 import deformkit
 from deformkit._gather.portable import portable_attention
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from gather_cases import AGGREGATE, ATTENTION, aggregate_call, attention_call
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deformkit
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from deformkit._runtime.schemas import SCHEMAS
 from deformkit._runtime.self_check import exact_noise
 from deformkit._torch_version import HAS_STABLE_ABI

@@ -14,7 +14,7 @@ import gather_cases
 from conv_cases import NAMES, make_call
 from deformkit._runtime import cuda, library
 from deformkit._runtime.library import FallbackWarning
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from support import DTYPES, ROOT, OperatorLog, run_python
 
 CPU = torch.device("cpu")

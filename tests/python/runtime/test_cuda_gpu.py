@@ -10,7 +10,7 @@ from conv_cases import LAYER_KINDS, make_call
 from deformkit import PackedDeformConv2d, explain
 from deformkit._runtime import cuda
 from deformkit._runtime.library import loaded_libraries
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from deformkit._runtime.self_check import exact_noise, moved
 from deformkit._torch_version import VERSION
 from emulated_gpu import IS_EMULATED, needs_a_real_gpu, take_launches

@@ -13,7 +13,7 @@ import deformkit
 from conv_cases import RANKS, small_call
 from deformkit._runtime.cuda import Switches
 from deformkit._runtime.library import load_failure
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from support import run_python
 
 LIBRARIES = [path for folder in deformkit.__path__ for path in Path(folder).glob("*_cuda.so")]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import conv_cases
 import gather_cases
 from deformkit._runtime import portable
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from support import OperatorLog, assert_near, run_python
 
 every_kind = pytest.mark.parametrize("kind", ["conv", *gather_cases.VARIANTS])

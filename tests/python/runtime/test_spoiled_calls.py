@@ -17,7 +17,7 @@ import torch
 import deformkit
 from conv_cases import FUNCTIONS, NAMES, RANKS, small_call
 from conv_reference import reference_conv
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS
 from emulated_gpu import needs_a_real_gpu
 from gather_cases import aggregate_call, attention_call
 from gather_reference import reference_aggregate, reference_attention

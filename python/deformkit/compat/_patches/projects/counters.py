@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deformkit._runtime.operator import Operator
-from deformkit._runtime.registration import OPERATORS
+from deformkit._runtime.operator import OPERATORS, Operator
 from deformkit.compat._conv_layer import ConvLayer
 from deformkit.compat._patches.changes import Changes
 from deformkit.compat._patches.rule import Rule
