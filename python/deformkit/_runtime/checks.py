@@ -1,4 +1,4 @@
-"""Tensor checks that mirror src/core/checks.cpp, for calls that never reach it.
+"""The checks of single arguments, for the layers and for calls that never reach src/core.
 
 A test on a symbolic size fails only if it fails for every value, so a shape rule adds no guard to
 a compiled or exported program. The kernel checks the real sizes when it runs.
@@ -51,10 +51,6 @@ def plain_sizes(sizes: Sequence[int]) -> list[int]:
 def sizes_are_comparable() -> bool:
     """False under the two tracers that would warn of a layer's checks, or record them."""
     return not (is_tracing() or is_dynamo_compiling())
-
-
-def too_large(sizes: Sequence[int]) -> bool:
-    return math.prod(max(size, 1) for size in sizes if isinstance(size, int)) > SIZE_LIMIT
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -159,11 +155,28 @@ def check_rank(op: str, name: str, tensor: Tensor, rank: int, layout: str) -> No
             f"{name} must have {rank} dimension{'' if rank == 1 else 's'} {layout} but has "
             f"{tensor.dim()}: its shape is {shape_text(tensor.shape)}. {cause}",
         )
-    if too_large(tensor.shape):
+    check_size(op, f"{name} has", tensor.shape)
+
+
+def check_size(op: str, subject: str, sizes: Sequence[int]) -> None:
+    if math.prod(max(size, 1) for size in sizes if isinstance(size, int)) > SIZE_LIMIT:
+        limit = "the limit is 2^48 elements"
+        fail(op, f"{subject} shape {shape_text(sizes)}, which is too large: {limit}.")
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[Any]) -> bool:
+    pairs = zip(shape, tensor.shape, strict=False)
+    differs = any(not isinstance(size, str) and surely(size != found) for size, found in pairs)
+    return tensor.dim() == len(shape) and not differs
+
+
+def check_shape(op: str, name: str, tensor: Tensor, *shape: Any) -> None:
+    """A word in `shape` stands for any size."""
+    if not _has_shape(tensor, shape):
         fail(
             op,
-            f"{name} has shape {shape_text(tensor.shape)}, which is too large: the limit is 2^48 "
-            "elements.",
+            f"{name} must be {shape_text(shape)} but is {shape_text(tensor.shape)}. Check the "
+            "order of the arguments, and the sizes that come with them.",
         )
 
 
@@ -188,31 +201,9 @@ def check_not_empty(op: str, name: str, sizes: Sequence[int], first_axis: int) -
         )
 
 
-def check_coordinate_dtype(
-    op: str, name: str, tensor: Tensor, sampled_name: str, sampled: Tensor
-) -> None:
-    """Offsets and masks are float64 exactly when the sampled tensor is."""
-    check_floating(op, name, tensor)
-    if (tensor.dtype == torch.float64) == (sampled.dtype == torch.float64):
-        return
-    advice = (
-        "float64. Convert it with .double()."
-        if sampled.dtype == torch.float64
-        else "float32, float16 or bfloat16. Data from NumPy is float64 by default: convert it "
-        "with .float()."
-    )
-    fail(
-        op,
-        f"{name} is {dtype_name(tensor)} but {sampled_name} is {dtype_name(sampled)}, so it must "
-        f"be {advice}",
-    )
-
-
 def check_grad_output(op: str, gradient: Tensor, sizes: Sequence[int], first: Tensor) -> None:
     check_tensor(op, "grad_output", gradient, "input", first)
-    if gradient.dim() != len(sizes) or any(
-        surely(a != b) for a, b in zip(gradient.shape, sizes, strict=True)
-    ):
+    if not _has_shape(gradient, sizes):
         fail(
             op,
             f"grad_output has shape {shape_text(gradient.shape)} but must have the shape of the "

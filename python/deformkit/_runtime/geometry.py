@@ -68,15 +68,11 @@ class Geometry:
 
 
 def check_geometry(op: str, geometry: Geometry) -> None:
-    order = "The order of the arguments is stride, padding, dilation."
-    for name, values, least, advice in (
-        ("stride", geometry.stride, 1, order),
-        ("dilation", geometry.dilation, 1, order),
-        ("padding", geometry.begins, 0, "To crop, slice the input."),
-        ("padding", geometry.ends, 0, "To crop, slice the input."),
-    ):
+    sides = [("padding", side, 0) for side in (geometry.begins, geometry.ends)]
+    steps = [("stride", geometry.stride, 1), ("dilation", geometry.dilation, 1)]
+    for name, values, least in (*steps, *sides):
         if min(values) < least:
-            fail(op, f"{name} must be at least {least} but is {option_text(values)}. {advice}")
+            fail(op, f"{name} must be at least {least} but is {option_text(values)}.")
         if max(values) > SIZE_LIMIT:
             fail(op, f"{name} is {option_text(values)}, which is too large: the limit is 2^48.")
     if any(surely(size > SIZE_LIMIT) for size in geometry.padded):

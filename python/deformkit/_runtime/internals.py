@@ -188,6 +188,13 @@ def requested_opset() -> int | None:
     return None
 
 
+def example_value(value: Any) -> Any:
+    """A symbol's value in the example that is being traced. Unlike `int`, this adds no guard."""
+    if isinstance(value, torch.SymInt) and (value := value.node.hint) is None:
+        raise ValueError("The symbol depends on data.")
+    return value
+
+
 def extend_compiler_cache_tag(mark: str, detail: Callable[[], str]) -> None:
     """Appends to the tag in torch.compile's cache keys. To set it would serve one thread only."""
     if not HAS_CACHE_TAG:

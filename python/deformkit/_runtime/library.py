@@ -26,21 +26,26 @@ class FallbackWarning(RuntimeWarning):
     """
 
 
-def load_library(library: str) -> bool:
-    """The binding's "cpu" or "cuda", or "c". A failure is reported when it is first missed."""
+def find_library(library: str) -> Path:
+    """The binding's "cpu" or "cuda", or "c"."""
     name = f"libdeformkit_{library}{_SUFFIX}"
     # An editable install keeps the sources and the libraries in different folders.
-    folders = sys.modules["deformkit"].__path__
-    paths = [path for folder in folders if (path := Path(folder, name)).is_file()]
-    if not paths:
-        _load_failures[library] = f"this installation lacks {name}: reinstall deformkit"
-        return False
+    for folder in sys.modules["deformkit"].__path__:
+        if (path := Path(folder, name)).is_file():
+            return path.absolute()
+    raise FileNotFoundError(f"this installation lacks {name}: reinstall deformkit")
+
+
+def load_library(library: str) -> bool:
+    """A failure is reported when the library is first missed."""
+    path = None
     try:
-        torch.ops.load_library(str(paths[0]))
+        torch.ops.load_library(str(path := find_library(library)))
     except OSError as error:
-        _load_failures[library] = f"{paths[0]} does not load ({error.__cause__ or error})"
+        cause = f"{path} does not load ({error.__cause__ or error})" if path else str(error)
+        _load_failures[library] = cause
         return False
-    _loaded[library] = paths[0].absolute()
+    _loaded[library] = path
     return True
 
 

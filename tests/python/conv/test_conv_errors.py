@@ -6,11 +6,13 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import deformkit
 from conv_cases import FUNCTIONS, NAMES, RANKS, make_call, small_call
 from deformkit._runtime.library import FallbackWarning, warn_fallback
-from deformkit._runtime.registration import force_portable
+from deformkit._runtime.registration import OPERATORS, force_portable
 from support import run_python
 
 GOOD = {
@@ -128,6 +130,28 @@ def test_native_checks_and_shape_rule_agree(device, changes, pattern):
     message_of(pattern, backward, torch.zeros(2, 6, 8, 8, device=device), *arguments, [True] * 5)
     with force_portable():
         assert message_of(pattern, op, *arguments) == fake
+
+
+@pytest.mark.parametrize("changes", [row[0] for row in BAD_CALLS], ids=range(len(BAD_CALLS)))
+def test_without_a_library_the_shape_rule_still_names_the_argument(changes, monkeypatch):
+    name, arguments = build(changes, "meta")
+    monkeypatch.setattr(deformkit, "__path__", [])
+    with pytest.raises(deformkit.ArgumentError, match=rf"^{name}: .*({'|'.join(GOOD)}|output).*\d"):
+        OPERATORS[name].check(*arguments)
+
+
+def test_symbolic_sizes_get_the_advice_and_no_guard():
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    input = mode.from_tensor(torch.zeros(2, 4, 8, 7), static_shapes=False)
+    with mode:
+        offset, weight = (
+            input.new_empty(input.shape[0], 27, *input.shape[2:]),
+            torch.ones(6, 4, 3, 3),
+        )
+    guards, options = len(mode.shape_env.guards), ([1, 1], [1] * 4, [1, 1], True)
+    with pytest.raises(deformkit.ArgumentError, match="27 channels.*still holds the mask"):
+        OPERATORS["deform_conv2d"].check(input, offset, weight, None, None, *options)
+    assert isinstance(input.shape[2], torch.SymInt) and len(mode.shape_env.guards) == guards
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bool], ids=str)

@@ -81,7 +81,7 @@ SPOILED = {
     ("name", "spoil", "pattern"),
     [pytest.param(name, *row, id=row[1]) for name, rows in SPOILED.items() for row in rows],
 )
-def test_the_error_names_the_cause(device, name, spoil, pattern):
+def test_the_error_names_the_cause(device, name, spoil, pattern, monkeypatch):
     call = (aggregate_call if name == AGGREGATE else attention_call)(device)
     spoil(call)
     with pytest.raises(ValueError, match=f"^{name}: .*{pattern}") as from_the_kernel:
@@ -89,6 +89,10 @@ def test_the_error_names_the_cause(device, name, spoil, pattern):
     with pytest.raises(ValueError) as from_the_rule:
         OPERATORS[name].check(*call.tensors, *call.op_options)
     assert str(from_the_kernel.value) == str(from_the_rule.value)
+    monkeypatch.setattr(deformkit, "__path__", [])  # No library is left to explain the fault.
+    names = "|".join([*OPERATORS[name].tensor_names, *call.options])
+    with pytest.raises(deformkit.ArgumentError, match=f"^{name}: .*({names})"):
+        OPERATORS[name].check(*call.tensors, *call.op_options)
 
 
 @pytest.mark.parametrize(

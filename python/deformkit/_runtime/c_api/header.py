@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 CPU, CUDA = 1, 2
-UNSUPPORTED = 2
+BAD_ARGUMENT, UNSUPPORTED = 1, 2
+MAX_RANK = 6
 # DLPack's code and bits.
 DTYPES = {
     torch.float16: (2, 16),

@@ -28,7 +28,7 @@ _SCRATCH_ADVICE = (
 )
 
 
-def _family_and_options(name: str, options: Sequence[Any]) -> tuple[str, Any]:
+def family_and_options(name: str, options: Sequence[Any]) -> tuple[str, Any]:
     if name == "multi_scale_deform_attn":
         shapes, sizes, edge_gradient = options
         if shapes is not None and not shapes.is_cpu:
@@ -46,7 +46,7 @@ def _family_and_options(name: str, options: Sequence[Any]) -> tuple[str, Any]:
     return "conv", header.ConvOptions(rank, edge_gradient, *axes)
 
 
-def _pointers(views: Sequence[Any]) -> Any:
+def pointers(views: Sequence[Any]) -> Any:
     return header.Tensors(*(view and pointer(view) for view in views))
 
 
@@ -135,9 +135,9 @@ class Plan:
                 (result, layout and self._view(result.sizes, result.strides, dtype))
             )
 
-        inputs = _pointers(views[1:] if is_backward else views)  # The first is then grad_output.
-        results = _pointers([view for _, view in self._results])
-        family, options = _family_and_options(name, arguments[len(operator.tensor_names) :])
+        inputs = pointers(views[1:] if is_backward else views)  # The first is then grad_output.
+        results = pointers([view for _, view in self._results])
+        family, options = family_and_options(name, arguments[len(operator.tensor_names) :])
         handle, self.info, self.resources = c_void_p(), header.PlanInfo(), header.Resources()
         make_plan = getattr(library, f"deformkit_plan_{family}")
         gradients = results if is_backward else None

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import fail
-from deformkit.compat._detection.tensors import check_floats, check_shape
+from deformkit._runtime.checks import check_shape, fail
+from deformkit.compat._detection.tensors import check_floats
 
 _OP = "masked_conv2d"
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import check_count, check_not_empty, fail
-from deformkit.compat._detection.tensors import check_floats, check_shape, widened
+from deformkit._runtime.checks import check_count, check_not_empty, check_shape, fail
+from deformkit._runtime.portable import widened
+from deformkit.compat._detection.tensors import check_floats
 
 _OP = "deform_roi_pool"
 _AVERAGE = 1
