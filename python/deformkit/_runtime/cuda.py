@@ -94,7 +94,7 @@ def _self_check_is_on() -> bool:
     return value == "1"
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     with torch.cuda.device(device):
         return bool(torch.cuda.is_current_stream_capturing())
 
@@ -149,7 +149,7 @@ class CudaKernels:
     def _check_capture(self, arguments: Sequence[Any]) -> None:
         """The host reads attention's sizes from a CPU tensor, and a replay skips the host."""
         shapes = arguments[len(self._operator.tensor_names)]
-        if isinstance(shapes, Tensor) and shapes.is_cpu and _is_capturing(arguments[0].device):
+        if isinstance(shapes, Tensor) and shapes.is_cpu and is_capturing(arguments[0].device):
             fail(
                 self._operator.name,
                 "spatial_shapes is a tensor on the CPU, so the CUDA graph that is being captured "
@@ -163,7 +163,7 @@ class CudaKernels:
             _announce_fallback("cuda", cause, device)
             return False
         if setting not in self._mismatches and _self_check_is_on():
-            if _is_capturing(device):
+            if is_capturing(device):
                 return True
             kernels = [
                 Passes(partial(self._launch, "", each), partial(self._launch, "_backward", each))
@@ -182,7 +182,7 @@ class CudaKernels:
 
 
 def _announce_fallback(where: str, cause: str, device: torch.device) -> None:
-    if _is_capturing(device):
+    if is_capturing(device):
         # It copies tables from the host, and differentiates inside the backward kernel.
         raise RuntimeError(
             f"A CUDA graph cannot capture the portable path, which deformkit runs on {where} "

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from deformkit._gather.functions import multi_scale_deform_attn
 from deformkit._runtime.checks import fail
+from deformkit._runtime.cuda import is_capturing
 from deformkit._runtime.internals import is_tracing
 from deformkit._torch_version import is_compiling
 from deformkit.compat._precision import call_without_autocast, coordinates_for
@@ -53,6 +54,5 @@ def check_level_starts(op: str, spatial_shapes: Any, starts: Any) -> None:
 
 
 def _may_wait(*tensors: Tensor) -> bool:
-    if not any(tensor.is_cuda for tensor in tensors):
-        return True
-    return not (torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode())
+    gpus = [tensor.device for tensor in tensors if tensor.is_cuda]
+    return not any(is_capturing(gpu) or torch.cuda.get_sync_debug_mode() for gpu in gpus)

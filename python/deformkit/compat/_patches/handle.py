@@ -1,10 +1,12 @@
 """The patches in force, and the handle that the patch functions return."""
 
 import contextlib
+import dis
 import importlib
 import pkgutil
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from importlib.util import resolve_name
@@ -31,6 +33,8 @@ class _Project(Record):
 
 _in_force: dict[str, _Project] = {}
 _lock = threading.RLock()
+# The instructions of `from ... import name`, and of `from ... import *` in old and new Python.
+_IMPORTS_FROM = ("IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1")
 
 
 def _load_rule(name: str) -> Rule:
@@ -121,16 +125,38 @@ def may_stand_in(name: str, rule: str, package: str | None = None) -> bool:
     return False
 
 
+class NeedsStandIn(ModuleType):
+    """A module that imports only with a stand-in. No finder sees who else imports from it later."""
+
+    # The module that would be missing without the patch, and the arguments of `may_stand_in`.
+    missing: str
+    request: tuple[str, ...]
+
+    def __getattribute__(self, name: str) -> Any:
+        frame, kind = sys._getframe(1), type(self)
+        is_import = dis.opname[frame.f_code.co_code[frame.f_lasti]] in _IMPORTS_FROM
+        if is_import and not may_stand_in(*kind.request):
+            raise ModuleNotFoundError(f"No module named {kind.missing!r}", name=kind.missing)
+        return super().__getattribute__(name)
+
+
+def _is_needed_as_parent(name: str) -> bool:
+    """Whether the import in progress will look in this module for one that is not loaded."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    imports = (f.f_locals for f in frames if f.f_code.co_name == "_find_and_load_unlocked")
+    return any(each.get("parent") == name and each["name"] not in sys.modules for each in imports)
+
+
 def execute(module: ModuleType, rule: str, loader: Any, failure: str | None) -> None:
     """Runs and patches a module that is being imported, or after a `failure` stands in for it."""
     if failure is None:
         _run(module, loader, _load_rule(rule))
         return _change(module, rule)
+    is_alone = "." not in module.__name__ and "__path__" not in vars(module)
     with _lock:
         Changes(module, _record_for(rule)).stand_in(_load_rule(rule), failure)
     # No finder sees an import that is cached, and the next importer may have a fallback.
-    is_alone = "." not in module.__name__ and "__path__" not in vars(module)
-    if is_alone and import_guard(sys._getframe()):
+    if is_alone and import_guard(sys._getframe()) and not _is_needed_as_parent(module.__name__):
         _after_import(module, stand_ins.withdraw, module)
 
 

@@ -258,6 +258,31 @@ def test_such_a_stand_in_does_not_take_the_fallback_of_a_later_importer(tree):
         assert tree.load("later", f"try:\n {MSDA}\nexcept ImportError:\n MSDA = len").MSDA is len
 
 
+DCNV4_IMPORTS = [
+    "import DCNv4 as found",
+    "import DCNv4.modules.dcnv4 as found",
+    "from DCNv4 import DCNv4 as found",
+    "from DCNv4.modules.dcnv4 import DCNv4 as found",
+]
+
+
+@pytest.mark.parametrize("later", DCNV4_IMPORTS)
+@pytest.mark.parametrize("first", DCNV4_IMPORTS)
+def test_nor_does_the_stand_in_for_a_whole_package(first, later, tree):
+    deformkit.patch()
+    assert tree.load("user", f"try:\n {first}\nexcept ImportError:\n print('No DCNv4')").found
+    with one_warning('patch(trusted=["later"])'):
+        assert tree.load("later", f"try:\n {later}\nexcept ImportError:\n found = 0").found == 0
+    assert tree.load("last", later).found
+
+
+@pytest.mark.parametrize("name", [EXTENSION, "DCNv4"])
+def test_a_submodule_that_a_stand_in_lacks_is_an_import_error(name, tree, capsys):
+    deformkit.patch()
+    tree.load("user", f"try:\n import {name}.other\nexcept ImportError:\n print('Missing')")
+    assert capsys.readouterr().out == "Missing\n"
+
+
 AUTOGRAD_EDITS = {
     "forward": ("ctx.save_for", "locations = locations.clamp(0, 1); ctx.save_for"),
     "backward": ("return first,", "return 2 * first,"),

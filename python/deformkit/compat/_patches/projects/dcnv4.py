@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from deformkit.compat import dcnv4
-from deformkit.compat._patches import stand_ins
+from deformkit.compat._patches import handle, stand_ins
 from deformkit.compat._patches.changes import Changes
 from deformkit.compat._patches.forms import aggregation, attention
 from deformkit.compat._patches.known import stand_in_members
@@ -28,6 +28,10 @@ _SUBMODULES = {
 }
 
 
+class _Submodule(handle.NeedsStandIn):
+    missing, request = "DCNv4", ("DCNv4", "dcnv4.PACKAGE")
+
+
 def _add_submodules(changes: Changes) -> None:
     package = changes.module
     if not stand_ins.is_stand_in(package):
@@ -36,6 +40,7 @@ def _add_submodules(changes: Changes) -> None:
     vars(package).setdefault("__path__", [])
     for path, members in _SUBMODULES.items():
         module = sys.modules[f"DCNv4.{path}"] = stand_ins.make(f"DCNv4.{path}", members)
+        module.__class__ = _Submodule
         parent, _, name = module.__name__.rpartition(".")
         setattr(sys.modules[parent], name, module)
         changes.undo.callback(stand_ins.withdraw, module)

@@ -1,9 +1,6 @@
 """mmcv, with or without its extension, and BEVFormer, which calls that extension itself."""
 
-import dis
 import sys
-from types import ModuleType
-from typing import Any
 
 from deformkit.compat._detection import MMCV_KERNELS
 from deformkit.compat._patches import handle
@@ -15,19 +12,10 @@ from deformkit.compat._patches.stand_ins import is_stand_in
 from deformkit.compat._patches.switches import Switch
 
 _ATTENTION = "MultiScaleDeformableAttention"
-# The instructions of `from ... import name`, and of `from ... import *` in old and new Python.
-_IMPORTS_FROM = ("IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1")
 
 
-class _NeedsStandIn(ModuleType):
-    """A module of `mmcv.ops`. Once it is loaded, no finder sees who else imports from it."""
-
-    def __getattribute__(self, name: str) -> Any:
-        frame = sys._getframe(1)
-        is_import = dis.opname[frame.f_code.co_code[frame.f_lasti]] in _IMPORTS_FROM
-        if is_import and not handle.may_stand_in("mmcv.ops", "mmcv.EXTENSION", "mmcv"):
-            raise ModuleNotFoundError("No module named 'mmcv._ext'", name="mmcv._ext")
-        return super().__getattribute__(name)
+class _NeedsStandIn(handle.NeedsStandIn):
+    missing, request = "mmcv._ext", ("mmcv.ops", "mmcv.EXTENSION", "mmcv")
 
 
 def _watch_imports(changes: Changes) -> None:
