@@ -149,7 +149,7 @@ class Runner:
     def reference(self, job: Job) -> Tensors:
         """Excerpts of what the portable path makes of our job's arguments, in float64."""
         # Not at the top, as an earlier build's worker imports this module too.
-        from deformkit._runtime.registration import force_portable
+        from benchmarks.portable_path import force_portable
 
         tensors = {name: tensor.double() for name, tensor in self.tensors(job).items()}
         with force_portable():

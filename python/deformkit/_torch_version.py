@@ -258,32 +258,6 @@ is_compiling = torch.compiler.is_compiling if VERSION >= (2, 3) else torch._util
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling if VERSION >= (2, 3) else is_compiling
 
 
-def _any_requires_grad(*tensors: Any) -> bool:
-    for tensor in tensors:  # noqa: SIM110 (a generator is felt on a small layer)
-        if getattr(tensor, "requires_grad", False):
-            return True
-    return False
-
-
-# Looks through a call's arguments in C++, as a loop in Python is felt on a small layer.
-any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
-
-
-@contextlib.contextmanager
-def scoped_library(namespace: str, kind: str) -> Iterator[torch.library.Library]:
-    """A library whose kernels end with the block. A plain one ends only when it is collected."""
-    library = torch.library.Library(namespace, kind)
-    try:
-        yield library
-    finally:
-        if VERSION >= (2, 3):
-            library._destroy()
-        else:
-            torch.library._impls.difference_update(library._op_impls)
-            library._op_impls.clear()
-            del library.m
-
-
 def statically_known_true(condition: Any) -> bool:
     """Only this experimental function can test symbolic sizes without adding a guard."""
     # Imported late, because it loads SymPy.

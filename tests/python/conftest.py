@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deformkit._runtime.registration import force_portable
+from benchmarks.portable_path import force_portable
 from deformkit._torch_version import DYNAMO_ONNX
 from older_torch import lacks, skip_without, with_todays_defaults
 

@@ -24,7 +24,7 @@ from deformkit._runtime import cuda
 from deformkit._runtime.internals import openmp_entry_points
 from deformkit._runtime.library import FallbackWarning, load_failure, loaded_libraries
 from deformkit._runtime.operator import OPERATORS, Operator
-from deformkit._runtime.self_check import Passes, first_mismatch
+from deformkit._runtime.self_check import first_mismatch
 from deformkit._torch_version import FEATURES, shortfall
 
 _REINSTALL = (
@@ -60,7 +60,7 @@ def _gradients(operator: Operator, grad_output: Tensor, *rest: Any) -> Sequence[
 def _first_mismatch(device: str) -> str | None:
     allows_tf32 = device != "cpu" and cuda.switches().allow_tf32
     for operator, dtype in itertools.product(OPERATORS.values(), _DTYPES):
-        passes = Passes(operator.forward_op, functools.partial(_gradients, operator))
+        passes = (operator.forward_op, functools.partial(_gradients, operator))
         if mismatch := first_mismatch(operator, [passes], torch.device(device), dtype, allows_tf32):
             return f"{operator.name} in {dtype}: {mismatch}"
     return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deformkit._runtime.geometry import Geometry
+from deformkit._runtime.geometry import Geometry, Window
 from deformkit._runtime.layout import is_channels_last
 from deformkit._runtime.portable import in_chunks, pixel_table, sample, widened
 
@@ -21,19 +21,13 @@ def _coordinates(numbers: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     return [numbers, *coordinates]
 
 
-def tap_positions(
-    pixels: Tensor,
-    output: Sequence[int],
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> list[Tensor]:
+def tap_positions(pixels: Tensor, output: Sequence[int], window: Window) -> list[Tensor]:
     """Where each tap of some output pixels lies before its offset: (pixels, taps) for each axis.
 
-    `pixels` are row-major numbers in an output of size `output`. Of `padding`, only the begins
+    `pixels` are row-major numbers in an output of size `output`. Of the padding, only the begins
     matter. The kernels have this rule in src/core, but the portable path must run without them.
     """
+    kernel, stride, padding, dilation = window
     taps = torch.arange(math.prod(kernel), device=pixels.device)
     axes = zip(_coordinates(pixels, output), _coordinates(taps, kernel), strict=True)
     return [
@@ -53,8 +47,8 @@ def portable_conv(
     dilation: Sequence[int],
     edge_gradient: bool,
 ) -> Tensor:
-    options = (stride, padding, dilation)
-    geometry = Geometry(input.shape[2:], weight.shape[2:], *options)
+    window = (weight.shape[2:], stride, padding, dilation)
+    geometry = Geometry(input.shape[2:], *window)
     rank, taps, pixels = len(stride), math.prod(geometry.kernel), math.prod(geometry.output)
     channels, out_channels, device = input.shape[1], weight.shape[0], input.device
     groups, offset_groups = channels // weight.shape[1], offset.shape[1] // (rank * taps)
@@ -66,7 +60,7 @@ def portable_conv(
         image_rows = math.prod(geometry.input) * offset_groups
         first_row = torch.arange(images, device=device).view(images, 1, 1, 1) * image_rows
         first_row = first_row + torch.arange(offset_groups, device=device)
-        positions = tap_positions(numbers[0], geometry.output, geometry.kernel, *options)
+        positions = tap_positions(numbers[0], geometry.output, window)
         base = [position.unsqueeze(2) for position in positions]
         samples = sample(
             table,

@@ -1,7 +1,8 @@
 """Deformable aggregation and attention: weighted sums of samples, which share one kernel."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import index
 from typing import Any, List, Optional, Tuple, Union
 
@@ -34,13 +35,9 @@ def _attention_flops(value: Shape, _locations: Shape, weights: Shape, *_: Any) -
     return 2 * math.prod(weights) * value[3]
 
 
-def _aggregate_samples(input: Tensor, _offset: Tensor, mask: Tensor, *options: Any) -> int:
-    groups: int = options[4]
-    return math.prod(mask.shape[1:]) * (input.shape[3] // groups)
-
-
-def _attention_samples(value: Tensor, _locations: Tensor, weights: Tensor, *_: Any) -> int:
-    return math.prod(weights.shape[1:]) * value.shape[3]
+def _samples_per_image(flops: Callable[..., int], *arguments: Any) -> int:
+    """Each is multiplied and added once."""
+    return flops(*[(1, *tensor.shape[1:]) for tensor in arguments[:3]], *arguments[3:]) // 2
 
 
 def _backward_passes(output_mask: Sequence[bool]) -> int:
@@ -55,7 +52,7 @@ _call_aggregate = register(
         autocast=("input",),
         check=check_aggregate,
         portable=portable_aggregate,
-        samples_per_image=_aggregate_samples,
+        samples_per_image=functools.partial(_samples_per_image, _aggregate_flops),
         onnx=grid_sample_aggregate,
         grid_sample=grid_sample_aggregate,
         flops=_aggregate_flops,
@@ -73,7 +70,7 @@ _call_attention = register(
         autocast=("value",),
         check=check_attention,
         portable=portable_attention,
-        samples_per_image=_attention_samples,
+        samples_per_image=functools.partial(_samples_per_image, _attention_flops),
         onnx=grid_sample_attention,
         grid_sample=grid_sample_attention,
         flops=_attention_flops,
@@ -196,21 +193,6 @@ def level_arguments(spatial_shapes: SpatialShapes) -> tuple[Optional[Tensor], li
         for level in spatial_shapes:
             sizes += per_axis("multi_scale_deform_attn", "each of spatial_shapes", level, 2)
     return shapes, sizes
-
-
-def attention_gradients(
-    grad_output: Tensor,
-    value: Tensor,
-    spatial_shapes: SpatialShapes,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-    edge_gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The backward pass alone, for other projects' autograd functions."""
-    levels = level_arguments(spatial_shapes)
-    tensors = (grad_output, value, sampling_locations, attention_weights)
-    backward = torch.ops.deformkit.multi_scale_deform_attn_backward.default
-    return backward(*tensors, *levels, edge_gradient, [True] * 3)
 
 
 def multi_scale_deform_attn(

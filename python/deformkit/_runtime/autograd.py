@@ -28,7 +28,6 @@ from deformkit._runtime.internals import (
 )
 from deformkit._runtime.onnx import is_retracing_for_onnx
 from deformkit._runtime.operator import Operator
-from deformkit._torch_version import any_requires_grad
 
 
 def _have_tangents(arguments: Sequence[object]) -> bool:
@@ -79,8 +78,11 @@ class AutogradKernels:
             operator.check(*arguments)
             with autocast_disabled():
                 return operator.portable(*arguments)
-        if is_grad_enabled() and any_requires_grad(*arguments[:count]):
-            return self._function.apply(operator.forward_op, arguments[count:], *arguments[:count])
+        # A small layer would feel a generator here, and even PyTorch's own test of a whole list.
+        tensors = arguments[:count] if is_grad_enabled() else ()
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return self._function.apply(operator.forward_op, arguments[count:], *tensors)
         if self._shortcut and (output := self._shortcut(operator, False, arguments)) is not None:
             return output
         with below_autograd():
@@ -92,7 +94,7 @@ class AutogradKernels:
         if is_in_forward_ad() and _have_tangents(arguments):
             gradients = operator.portable_gradients(*arguments)
             return tuple(arguments[0].new_empty(0) if g is None else g for g in gradients)
-        if is_grad_enabled() and any_requires_grad(*arguments[:count]):
+        if is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in arguments[:count]):
             return self._gradient_function.apply(
                 operator.backward_op, arguments[count:], *arguments[:count]
             )

@@ -180,6 +180,14 @@ def check_shape(op: str, name: str, tensor: Tensor, *shape: Any) -> None:
         )
 
 
+def check_floats(op: str, **tensors: tuple[Tensor, Sequence[int | str]]) -> None:
+    """Checks for floating-point tensors of the given shapes, on one device."""
+    first = next(iter(tensors))
+    for name, (tensor, shape) in tensors.items():
+        check_tensor(op, name, tensor, first, tensors[first][0])
+        check_shape(op, name, tensor, *shape)
+
+
 def check_channels_last(
     layer: str, name: str, tensor: Tensor, axes: Sequence[str], channels: int
 ) -> None:

@@ -19,7 +19,7 @@ from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import dispatch_mode_count, dispatch_modes_disabled
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.schemas import find_op as native_op
-from deformkit._runtime.self_check import Passes, find_mismatch
+from deformkit._runtime.self_check import first_mismatch, run_apart
 from deformkit._torch_version import allows_fp16_accumulation, allows_tf32
 
 # PyTorch has CUDA on Windows too, but no compiler there builds our kernels for it.
@@ -166,10 +166,13 @@ class CudaKernels:
             if is_capturing(device):
                 return True
             kernels = [
-                Passes(partial(self._launch, "", each), partial(self._launch, "_backward", each))
+                (partial(self._launch, "", each), partial(self._launch, "_backward", each))
                 for each in self_check_switches(flags)
             ]
-            mismatch = find_mismatch(self._operator, kernels, device, dtype, flags.allow_tf32)
+            check = partial(
+                first_mismatch, self._operator, kernels, device, dtype, flags.allow_tf32
+            )
+            mismatch = run_apart(check, device)
             self._mismatches[setting] = mismatch and (
                 f"its kernels gave WRONG RESULTS in the self-check: {mismatch}. Please report "
                 "this, with the output of `python -m deformkit doctor`"

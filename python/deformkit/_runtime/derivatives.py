@@ -21,9 +21,7 @@ Results = tuple[Any, ...]
 Function = Callable[..., Results]
 
 
-def _with_replaced(
-    arguments: Sequence[Any], places: Sequence[int], new: Sequence[Any]
-) -> list[Any]:
+def with_replaced(arguments: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
     replacements = dict(zip(places, new, strict=True))
     return [replacements.get(place, argument) for place, argument in enumerate(arguments)]
 
@@ -64,7 +62,7 @@ def backward_of(function: Function, wanted: Sequence[bool]) -> Function:
             return nothing
 
         def restricted(*sources: Tensor) -> Results:
-            results = function(*_with_replaced(arguments, places, sources))
+            results = function(*with_replaced(arguments, places, sources))
             return tuple(results[at] for at in used)
 
         sources = [without_ended_levels(arguments[at]) for at in places]
@@ -74,7 +72,7 @@ def backward_of(function: Function, wanted: Sequence[bool]) -> Function:
                 found = torch.func.vjp(restricted, *sources)[1](cotangents)
             else:
                 found = _vjp_by_autograd(restricted, sources, cotangents)
-        return tuple(_with_replaced(nothing, places, found))
+        return tuple(with_replaced(nothing, places, found))
 
     return backward
 
@@ -109,9 +107,9 @@ def recomputed(function: Function, *arguments: Any) -> Results:
     if not torch.is_grad_enabled() or is_in_forward_ad():
         return function(*arguments)
     places = [at for at, argument in enumerate(arguments) if isinstance(argument, Tensor)]
-    others = _with_replaced(arguments, places, [None] * len(places))
+    others = with_replaced(arguments, places, [None] * len(places))
 
     def of_tensors(*tensors: Tensor) -> Results:
-        return function(*_with_replaced(others, places, tensors))
+        return function(*with_replaced(others, places, tensors))
 
     return _Recomputed.apply(of_tensors, *(arguments[at] for at in places))

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from deformkit._runtime.checks import SIZE_LIMIT, fail, shape_text, surely
 
+# Kernel size, stride, padding and dilation, by axis. The padding has all begins, then all ends.
+Window = Sequence[Sequence[int]]
+
 
 def extent_text(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))
@@ -14,17 +17,9 @@ def option_text(values: Sequence[int]) -> str:
     return str(values[0]) if all(value == values[0] for value in values) else shape_text(values)
 
 
-def output_size(
-    input: Sequence[int],
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> list[int]:
-    """The output's spatial size. `padding` has all begins, then all ends.
-
-    This copies src/core/geometry.h, which cannot take symbolic sizes.
-    """
+def output_size(input: Sequence[int], window: Window) -> list[int]:
+    """This copies src/core/geometry.h, which cannot take symbolic sizes."""
+    kernel, stride, padding, dilation = window
     rank = len(input)
     padded = [input[axis] + padding[axis] + padding[rank + axis] for axis in range(rank)]
     return [(padded[a] - dilation[a] * (kernel[a] - 1) - 1) // stride[a] + 1 for a in range(rank)]
@@ -32,7 +27,7 @@ def output_size(
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """Each field has one value per spatial axis, but `padding` has all begins, then all ends."""
+    """An input's spatial size, and a `Window` on it."""
 
     input: Sequence[int]
     kernel: Sequence[int]
@@ -54,7 +49,7 @@ class Geometry:
 
     @property
     def output(self) -> list[int]:
-        return output_size(self.input, self.kernel, self.stride, self.padding, self.dilation)
+        return output_size(self.input, (self.kernel, self.stride, self.padding, self.dilation))
 
     def __str__(self) -> str:
         padding = option_text(self.begins)

@@ -81,12 +81,6 @@ def openmp_entry_points() -> list[Any]:
     return []
 
 
-def key_skipper(key: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """Makes contexts in which calls pass over a dispatch key, so that its kernel can call on."""
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-    return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
-
-
 def frames_being_compiled() -> list[traceback.FrameSummary]:
     """The calls that torch.compile is tracing, innermost first. They are on no stack."""
     return torch._guards.TracingContext.extract_stack()[::-1]

@@ -1,8 +1,7 @@
 """Gives an operator in torch.ops.deformkit every rule that PyTorch needs for it."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,6 @@ from deformkit._torch_version import (
     register_fake,
     register_flop_formula,
     register_vmap,
-    scoped_library,
 )
 
 LIBRARY = torch.library.Library("deformkit", "FRAGMENT")
@@ -74,19 +72,6 @@ def register(operator: Operator) -> Entry:
     register_flop_formula(forward, operator.forward_flops)
     register_flop_formula(backward, operator.backward_flops)
     return Entry(operator, autograd.forward)
-
-
-@contextlib.contextmanager
-def force_portable() -> Iterator[None]:
-    """Sends every operator down the portable path, on all threads. It is for tests."""
-    with scoped_library("deformkit", "IMPL") as library:
-        for operator in OPERATORS.values():
-            # Every call passes this key just before it reaches its device's kernel.
-            library.impl(operator.forward_op, operator.portable_forward, "BackendSelect")
-            library.impl(operator.backward_op, operator.portable_backward, "BackendSelect")
-        if _c_api_kernels is not None:
-            _c_api_kernels.forget_plans()  # A kept plan is a way past the dispatcher.
-        yield
 
 
 def _fall_back(portable_kernel: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,13 +4,15 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deformkit._runtime.operator import Noise, Operator
 
+# Kernels to check. They act as an operator and its backward operator.
+Passes = tuple[Callable[..., Tensor], Callable[..., Sequence[Tensor]]]
 # As a share of a result's largest value: six roundings of a 16-bit type, and room for long sums in
 # the others. A fault in a kernel is far larger.
 _TOLERANCES = {
@@ -40,13 +42,6 @@ def moved(argument: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if not isinstance(argument, Tensor):
         return argument
     return argument.to(device, dtype if argument.is_floating_point() else argument.dtype)
-
-
-class Passes(NamedTuple):
-    """Kernels to check. They act as an operator and its backward operator."""
-
-    forward: Callable[..., Tensor]
-    backward: Callable[..., Sequence[Tensor]]
 
 
 def _typed_arguments(
@@ -91,18 +86,7 @@ def first_mismatch(
     return None
 
 
-def find_mismatch(
-    operator: Operator,
-    kernels: Sequence[Passes],
-    device: torch.device,
-    dtype: torch.dtype,
-    allows_tf32: bool,
-) -> str | None:
-    """`first_mismatch` on a GPU, in the middle of a user's call."""
-    return _run_apart(lambda: first_mismatch(operator, kernels, device, dtype, allows_tf32), device)
-
-
-def _run_apart(work: Callable[[], str | None], device: torch.device) -> str | None:
+def run_apart(work: Callable[[], str | None], device: torch.device) -> str | None:
     """Runs `work` on the caller's stream, but in a thread free of the caller's modes and hooks.
 
     It must not differentiate on the GPU, whose autograd thread may be the one that waits here.

@@ -57,7 +57,7 @@ def _conv_samples(
     kernel = weight.shape[2:]
     for image in offset.split(1):
         shifts = widened(image).unflatten(1, (-1, len(kernel))).movedim(2, -1)
-        yield _Samples(shifts, positions(image, kernel, *options[:3]), input.shape[2:])
+        yield _Samples(shifts, positions(image, (kernel, *options[:3])), input.shape[2:])
 
 
 def _torchvision_samples(

@@ -1,7 +1,6 @@
 """Between offsets and positions in the image."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from deformkit._conv.portable import tap_positions
 from deformkit._runtime.arguments import Padding, PerAxis, at_least
 from deformkit._runtime.checks import check_tensor, fail, shape_text
-from deformkit._runtime.geometry import extent_text
+from deformkit._runtime.geometry import Window, extent_text
 from deformkit._runtime.portable import widened
 from deformkit.layers.conv import checked_window
 
@@ -25,18 +24,12 @@ def _spatial_rank(op: str, name: str, tensor: Tensor) -> int:
     return tensor.dim() - 2
 
 
-def positions(
-    offset: Tensor,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> Tensor:
-    """`sampling_points` for checked arguments. Only the first `len(kernel)` paddings matter."""
-    rank, size = len(kernel), offset.shape[2:]
-    shifts = widened(offset).unflatten(1, (-1, math.prod(kernel), rank)).movedim(3, -1)
+def positions(offset: Tensor, window: Window) -> Tensor:
+    """`sampling_points` for checked arguments. The padding may lack its ends."""
+    kernel, size = window[0], offset.shape[2:]
+    shifts = widened(offset).unflatten(1, (-1, math.prod(kernel), len(kernel))).movedim(3, -1)
     pixels = torch.arange(math.prod(size), device=offset.device)
-    taps = torch.stack(tap_positions(pixels, size, kernel, stride, padding, dilation), -1)
+    taps = torch.stack(tap_positions(pixels, size, window), -1)
     return shifts + taps.transpose(0, 1).unflatten(1, size)
 
 
@@ -66,8 +59,8 @@ def sampling_points(
     """
     op = "sampling_points"
     rank = _spatial_rank(op, "offset", offset)
-    kernel, *options = checked_window(op, rank, kernel_size, stride, padding, dilation)
-    channels, per_group = offset.shape[1], rank * math.prod(kernel)
+    window = checked_window(op, rank, kernel_size, stride, padding, dilation)
+    kernel, channels, per_group = window[0], offset.shape[1], rank * math.prod(window[0])
     if channels == 0 or channels % per_group:
         fail(
             op,
@@ -75,7 +68,7 @@ def sampling_points(
             "for each offset group. Check kernel_size, and that offset has its batch axis and no "
             "longer holds the mask.",
         )
-    return positions(offset, kernel, *options)
+    return positions(offset, window)
 
 
 def offset_from_flow(flow: Tensor, kernel_size: PerAxis) -> Tensor:

@@ -89,7 +89,7 @@ class AggregateLayer(nn.Module):
         options = ([self.kernel_size] * 2, [self.stride] * 2, [self.pad] * 4, [self.dilation] * 2)
         extent, size = plain_sizes(value.shape[1:3]), plain_sizes(features.shape[1:3])
         if self.stride > 0 and any(
-            surely(size[axis] != output_size(extent, *options)[axis]) for axis in range(2)
+            surely(size[axis] != output_size(extent, options)[axis]) for axis in range(2)
         ):
             geometry, layer = Geometry(extent, *options), type(self).__name__
             fail(

@@ -60,7 +60,7 @@ def _call_eagerly(
     if _are_images(input, offset, weight):
         _check_groups(op, input, offset, weight, groups, offset_groups)
         if _are_images(mask) and min(options[0]) > 0:
-            size = output_size(input.shape[2:], weight.shape[2:], *options)
+            size = output_size(input.shape[2:], (weight.shape[2:], *options))
             offset = fit_oversized(op, "offset", offset, size)
             mask = fit_oversized(op, "mask", mask, size)
     return call_without_autocast(call_conv2d, input, offset, weight, bias, mask, *options, False)

@@ -10,9 +10,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import deformkit
+from benchmarks.portable_path import force_portable
 from conv_cases import FUNCTIONS, NAMES, RANKS, make_call, small_call
 from deformkit._runtime.library import FallbackWarning, warn_fallback
-from deformkit._runtime.registration import OPERATORS, force_portable
+from deformkit._runtime.operator import OPERATORS
 from support import run_python
 
 GOOD = {

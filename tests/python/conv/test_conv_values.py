@@ -7,10 +7,10 @@ import pytest
 import torch
 import torchvision
 
+from benchmarks.portable_path import force_portable
 from conv_cases import FUNCTIONS, LAYER_KINDS, NAMES, RANKS, make_call, random_geometry, small_call
 from deformkit._conv.portable import portable_conv
 from deformkit._runtime import portable
-from deformkit._runtime.registration import force_portable
 from support import DTYPES, OperatorLog, assert_near
 
 SEEDS = {1: 15, 2: 40, 3: 15}

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import deformkit
+from benchmarks.portable_path import force_portable
 from deformkit._runtime import portable
-from deformkit._runtime.registration import force_portable
 from gather_cases import VARIANTS, aggregate_call, attention_call, make_call, random_call
 from support import DTYPES, OperatorLog, assert_near
 

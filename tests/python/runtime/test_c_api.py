@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
+from benchmarks.portable_path import force_portable
 from compat_support import our_operators
 from conv_cases import small_call
 from deformkit._runtime.operator import OPERATORS
-from deformkit._runtime.registration import force_portable
 from deformkit._torch_version import FEATURES
 from older_torch import FIRST_RELEASES
 from support import assert_near, run_python

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import gather_cases
+from benchmarks.portable_path import scoped_library
 from conv_cases import LAYER_KINDS, layer_input, layer_results, make_call, packed_layer
 from deformkit import ArgumentError, FallbackWarning, MultiScaleDeformAttn, explain
 from deformkit._runtime import cuda, library
 from deformkit._runtime.operator import OPERATORS
-from deformkit._torch_version import scoped_library
 from emulated_gpu import RUNTIME, needs_the_emulator, take_launches
 from support import run_python
 

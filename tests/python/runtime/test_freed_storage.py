@@ -7,8 +7,8 @@ from torch.func import grad, jvp, vmap
 import conv_cases
 import deformkit
 import gather_cases
+from benchmarks.portable_path import force_portable
 from deformkit._runtime.operator import OPERATORS
-from deformkit._runtime.registration import force_portable
 from spoilers import freed
 
 

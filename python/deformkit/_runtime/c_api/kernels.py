@@ -141,9 +141,6 @@ class Kernels:
         self._plans[outline] = plan
         return results
 
-    def forget_plans(self) -> None:
-        self._plans.clear()
-
     def _outline(self, operator: Operator, is_backward: bool, given: Sequence[Any]) -> _Key:
         """All that a plan depends on, but for the tensors' layouts, which are slow to read."""
         count, weight = is_backward + len(operator.tensor_names), given[is_backward + 2]

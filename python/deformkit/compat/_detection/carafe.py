@@ -10,9 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deformkit._runtime.checks import check_count, check_divides, check_not_empty, check_shape, fail
+from deformkit._runtime.checks import (
+    check_count,
+    check_divides,
+    check_floats,
+    check_not_empty,
+    check_shape,
+    fail,
+)
 from deformkit._runtime.portable import widened
-from deformkit.compat._detection.tensors import check_floats
 
 _OP = "carafe"
 

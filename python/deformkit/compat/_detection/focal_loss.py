@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import check_shape, fail
+from deformkit._runtime.checks import check_floats, check_shape, fail
 from deformkit._runtime.portable import widened
-from deformkit.compat._detection.tensors import check_floats
 
 _OP = "sigmoid_focal_loss"
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import check_shape, fail
-from deformkit.compat._detection.tensors import check_floats
+from deformkit._runtime.checks import check_floats, check_shape, fail
 
 _OP = "masked_conv2d"
 

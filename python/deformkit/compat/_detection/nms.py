@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import check_shape, fail
+from deformkit._runtime.checks import check_floats, check_shape, fail
 from deformkit._runtime.internals import tracer_paused
 from deformkit._runtime.portable import widened
-from deformkit.compat._detection.tensors import check_floats
 
 _NAIVE, _LINEAR, _GAUSSIAN = _METHODS = range(3)
 

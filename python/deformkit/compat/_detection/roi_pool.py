@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from deformkit._runtime.checks import check_count, check_not_empty, check_shape, fail
+from deformkit._runtime.checks import check_count, check_floats, check_not_empty, check_shape, fail
 from deformkit._runtime.portable import widened
-from deformkit.compat._detection.tensors import check_floats
 
 _OP = "deform_roi_pool"
 _AVERAGE = 1

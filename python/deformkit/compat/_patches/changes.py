@@ -40,9 +40,10 @@ def rebind(is_old: Callable[[Any], bool], new: Any) -> None:
 
 
 class Record:
-    """What one project's patch has done."""
+    """What one project's patch has done. It lasts while a handle holds it."""
 
     def __init__(self) -> None:
+        self.holders: list[Any] = []
         self.undo = contextlib.ExitStack()
         self.switched: list[str] = []
         self.left_alone: dict[str, str] = {}

@@ -22,16 +22,7 @@ from deformkit.compat._patches.rule import Rule, trusted_names
 from deformkit.compat._patches.source import loaded_modules
 from deformkit.compat._patches.table import entries_for, project_of, rule_for
 
-
-class _Project(Record):
-    """One project's patch. It lasts while a handle holds it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.holders: list[Patch] = []
-
-
-_in_force: dict[str, _Project] = {}
+_in_force: dict[str, Record] = {}
 _lock = threading.RLock()
 # The instructions of `from ... import name`, and of `from ... import *` in old and new Python.
 _IMPORTS_FROM = ("IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1")
@@ -210,7 +201,7 @@ class Patch:
                 trusted_names.update(trusted)
                 new = [project for project in projects if project not in _in_force]
                 for project in projects:
-                    _in_force.setdefault(project, _Project()).holders.append(self)
+                    _in_force.setdefault(project, Record()).holders.append(self)
                 for name, names in loaded_modules() if new or trusted else ():
                     rule = entries_for(name) and rule_for(name, names.get("__file__"))
                     if rule and project_of(rule) in (projects if trusted else new):

@@ -67,7 +67,7 @@ def _is_bilinear(sampler: Any) -> bool:
     return (version := _sampler_version(sampler)) is not None and not version.rebound_name()
 
 
-def _with_sampler(
+def _pixels_last(
     value: Tensor,
     shapes: Any,
     locations: Tensor,
@@ -75,17 +75,17 @@ def _with_sampler(
     value_spatial_shapes_hw: Any = None,
     grid_sample: Any = None,
 ) -> Any:
-    """RF-DETR's function is given its sampler, which may do anything."""
+    """RF-DETR's value is (batch, heads, channels, pixels). A given sampler may do anything."""
     if grid_sample is not None and not _is_bilinear(grid_sample):
         return NotImplemented
-    return _PIXELS_LAST.ours(value, shapes, locations, weights, value_spatial_shapes_hw)
+    shapes = shapes if value_spatial_shapes_hw is None else value_spatial_shapes_hw
+    return attention.as_grid_sample(value.permute(0, 3, 1, 2), shapes, locations, weights)
 
 
-_PIXELS_LAST = attention.PLAIN_FORMS["pixels_last"]
 PLAIN_FORMS = {
     **attention.PLAIN_FORMS,
     **aggregation.PLAIN_FORMS,
-    "with_sampler": Form(_with_sampler, _PIXELS_LAST.examples),
+    "pixels_last": Form(_pixels_last, attention.pixels_last_examples),
     "sampler": _SAMPLER,
 }
 AUTOGRAD_FORMS = {

@@ -10,21 +10,13 @@ from deformkit._torch_version import is_autocasting
 from deformkit.compat._aggregate_layer import aggregate
 from deformkit.compat._patches.forms.form import (
     Form,
+    backward_kernel,
     exportable,
     irregular,
     pixels,
-    recomputed_gradients,
 )
 from deformkit.compat.dcnv3 import DCNv3Function
 from deformkit.compat.dcnv4 import DCNv4Function
-
-
-def _dcnv3_backward(*arguments: Any) -> list[Tensor]:
-    """The arguments are the forward pass's, with grad_output before im2col_step."""
-    options = (*arguments[3:14], *arguments[15:])
-    return recomputed_gradients(
-        lambda *tensors: DCNv3Function.apply(*tensors, *options), arguments[:3], arguments[14]
-    )
 
 
 @exportable
@@ -34,13 +26,6 @@ def _dcnv4_forward(*arguments: Any) -> Tensor:
     if softmax:
         raise ValueError("dcnv4_forward: softmax must be False. Take it before the call.")
     return DCNv4Function.apply(*rest)
-
-
-def _dcnv4_backward(*arguments: Any) -> list[Tensor]:
-    options = (*arguments[2:14], *arguments[15:])
-    return recomputed_gradients(
-        lambda *tensors: _dcnv4_forward(*tensors, *options), arguments[:2], arguments[14]
-    )
 
 
 def _grid_sample(
@@ -101,7 +86,7 @@ DCNV3_KERNELS = {
         lambda: [[*e, 256, *end] for e in _examples() for end in _ENDS],
     ),
     "dcnv3_backward": Form(
-        _dcnv3_backward,
+        backward_kernel(DCNv3Function.apply, (0, 1, 2), 14),
         lambda: [[*e, e[0].flip(1), 256, *end] for e in _examples() for end in _ENDS],
     ),
 }
@@ -111,7 +96,8 @@ DCNV4_KERNELS = {
         _dcnv4_forward, lambda: [[*e, 0, 8, 4, False] for e in _packed_examples()]
     ),
     "dcnv4_backward": Form(
-        _dcnv4_backward, lambda: [[*e, e[0].flip(1), 0, 1, 32, False] for e in _packed_examples()]
+        backward_kernel(_dcnv4_forward, (0, 1), 14),
+        lambda: [[*e, e[0].flip(1), 0, 1, 32, False] for e in _packed_examples()],
     ),
 }
 AUTOGRAD_FORMS = {

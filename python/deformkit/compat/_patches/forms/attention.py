@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deformkit._gather.functions import attention_gradients
+from deformkit._gather.functions import level_arguments
 from deformkit._torch_version import is_autocasting
 from deformkit.compat._attention_call import OUTSIDE, attend
 from deformkit.compat._patches.forms.form import (
     Form,
+    backward_kernel,
     exportable,
     irregular,
     pixels,
-    recomputed_gradients,
 )
 from deformkit.compat._patches.switches import Function, is_being_exported
 from deformkit.compat._precision import cast_like, coordinates_for
@@ -38,9 +38,9 @@ def _backward_kernel(value: Tensor, shapes: Tensor, *rest: Any, im2col_step: Any
         raise TypeError(f"ms_deform_attn_backward takes 6, 7 or 10 arguments, not {2 + len(rest)}.")
     locations, weights, grad_output, *results, _ = rest if len(rest) == 4 else rest[1:]
     coordinates = (coordinates_for(value, locations), coordinates_for(value, weights))
-    gradients = attention_gradients(
-        cast_like(value, grad_output), value, shapes, *coordinates, edge_gradient=False
-    )
+    arguments = (value, *coordinates, *level_arguments(shapes), False)
+    backward = torch.ops.deformkit.multi_scale_deform_attn_backward.default
+    gradients = backward(cast_like(value, grad_output), *arguments, [True] * 3)
     if not results:
         return list(map(cast_like, (value, locations, weights), gradients))
     for result, gradient in zip(results, gradients, strict=True):
@@ -70,17 +70,7 @@ def _flash_forward(*arguments: Any) -> Tensor:
     return FlashDeformAttnFunction.apply(value, shapes, starts, packed, step, points)
 
 
-def _flash_backward(
-    value: Tensor, shapes: Tensor, starts: Tensor, packed: Tensor, grad_output: Tensor, *rest: Any
-) -> list[Tensor]:
-    return recomputed_gradients(
-        lambda value, packed: _flash_forward(value, shapes, starts, packed, *rest),
-        (value, packed),
-        grad_output,
-    )
-
-
-def _grid_sample(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -> Tensor:
+def as_grid_sample(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -> Tensor:
     """Locations and weights may each have levels and points on one axis."""
     if locations.dim() == 5:
         locations = _unfold(locations, len(shapes))
@@ -107,19 +97,7 @@ def _in_a_layer(
     weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    return _grid_sample(value, shapes_list, locations, weights)
-
-
-def _pixels_last(
-    value: Tensor,
-    shapes: Any,
-    locations: Tensor,
-    weights: Tensor,
-    value_spatial_shapes_hw: Any = None,
-) -> Tensor:
-    """RF-DETR's value is (batch, heads, channels, pixels)."""
-    shapes = shapes if value_spatial_shapes_hw is None else value_spatial_shapes_hw
-    return _grid_sample(value.permute(0, 3, 1, 2), shapes, locations, weights)
+    return as_grid_sample(value, shapes_list, locations, weights)
 
 
 def _nearest_centres(locations: Tensor, height: int, width: int, columns: int) -> Tensor:
@@ -164,7 +142,7 @@ def _points_per_level(clamps_x_to_height: bool) -> Function:
         if not isinstance(value, Tensor):
             value = torch.cat([level.flatten(3).permute(0, 3, 1, 2) for level in value], 1)
         weights = _stack_levels(weights.split(list(points), 3), 0)
-        return _grid_sample(value, shapes, _stack_levels(levels, OUTSIDE), weights)
+        return as_grid_sample(value, shapes, _stack_levels(levels, OUTSIDE), weights)
 
     return function
 
@@ -221,7 +199,7 @@ def _layer_examples() -> list[list[Any]]:
     return [[None, v, s, s.tolist(), *rest, 64] for v, s, *rest in _with_starts()]
 
 
-def _pixels_last_examples() -> list[list[Any]]:
+def pixels_last_examples() -> list[list[Any]]:
     return [[value.permute(0, 2, 3, 1).contiguous(), *rest, None] for value, *rest in _examples(1)]
 
 
@@ -244,7 +222,7 @@ FLASH_KERNELS = {
         _flash_forward, lambda: [[*e, 64, 4, *_threads(e[0], 8)] for e in _packed_examples()]
     ),
     "flash_deform_attn_backward": Form(
-        _flash_backward,
+        backward_kernel(_flash_forward, (0, 3), 4),
         lambda: [[*e, _grad_output(*e), 64, 4, *_threads(e[0], 1)] for e in _packed_examples()],
     ),
 }
@@ -259,10 +237,9 @@ AUTOGRAD_FORMS = {
     ),
 }
 PLAIN_FORMS = {
-    "grid_sample": Form(_grid_sample, _examples),
-    "folded_points": Form(_grid_sample, lambda: _examples(2)),
+    "grid_sample": Form(as_grid_sample, _examples),
+    "folded_points": Form(as_grid_sample, lambda: _examples(2)),
     "layer": Form(_in_a_layer, _layer_examples),
-    "pixels_last": Form(_pixels_last, _pixels_last_examples),
     "points": Form(_points_per_level(False), lambda: _points_examples(False)),
     "points_in_square": Form(_points_per_level(True), lambda: _points_examples(False)),
     "split_points": Form(_points_per_level(False), lambda: _points_examples(True)),

@@ -15,6 +15,7 @@ from deformkit.compat import basicsr, mmcv
 from deformkit.compat._conv_call import convolve
 from deformkit.compat._patches.forms.form import (
     Form,
+    backward_kernel,
     irregular,
     pixels,
     recomputed_gradients,
@@ -123,13 +124,6 @@ def _dcn_v2_forward(
     return _v2(*options)(input, weight, offset, mask, bias)
 
 
-def _dcn_v2_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    input, weight, bias, offset, mask = recomputed_gradients(
-        lambda *tensors: _dcn_v2_forward(*tensors, *arguments[6:]), arguments[:5], arguments[5]
-    )
-    return input, offset, mask, weight, bias
-
-
 def _instance(
     stride: int, padding: int, dilation: int = 1, deformable_groups: int = 1
 ) -> Callable[..., Tensor]:
@@ -213,7 +207,8 @@ DCN_V2_KERNELS = {
         _dcn_v2_forward, examples_of("input weight bias offset mask hw offset_groups", False)
     ),
     "dcn_v2_backward": Form(
-        _dcn_v2_backward, examples_of("input weight bias offset mask grad hw offset_groups", False)
+        backward_kernel(_dcn_v2_forward, (0, 3, 4, 1, 2), 5),
+        examples_of("input weight bias offset mask grad hw offset_groups", False),
     ),
     "dcn_v2_cuda_forward": Form(
         _without_groups(_v2_forward), examples_of(f"{_V2_FORWARD} hw offset_groups", False)

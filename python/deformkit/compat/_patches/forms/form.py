@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from deformkit._runtime.derivatives import with_replaced
 from deformkit._runtime.internals import is_tracing
 
 
@@ -65,3 +66,19 @@ def recomputed_gradients(
         output = forward(*leaves)
     grad_output = grad_output.reshape(output.shape).to(output.dtype)
     return list(torch.autograd.grad(output, leaves, grad_output))
+
+
+def backward_kernel(
+    forward: Callable[..., Tensor], places: Sequence[int], grad_place: int
+) -> Callable[..., list[Tensor]]:
+    """It takes `forward`'s arguments and grad_output, and gives gradients for those at `places`."""
+
+    def kernel(*arguments: Any) -> list[Tensor]:
+        given = [*arguments[:grad_place], *arguments[grad_place + 1 :]]
+        return recomputed_gradients(
+            lambda *tensors: forward(*with_replaced(given, places, tensors)),
+            [given[place] for place in places],
+            arguments[grad_place],
+        )
+
+    return kernel

@@ -18,9 +18,9 @@ from deformkit._conv.onnx import recover_channels, traced_node_2d
 from deformkit._runtime.checks import surely
 from deformkit._runtime.cuda import has_working_kernels
 from deformkit._runtime.internals import (
+    autocast_disabled,
     extend_compiler_cache_tag,
     has_kernel,
-    key_skipper,
     register_symbolic,
     traced_constant,
     traced_none,
@@ -93,16 +93,15 @@ def _traced_node(graph: Any, *arguments: Any) -> Any:
     return traced_node_2d(graph, input, offset, weight, bias, mask, *options)
 
 
+def _fall_through(_keys: Any, *arguments: Any) -> Any:
+    with autocast_disabled():
+        return torch.ops.torchvision.deform_conv2d.default(*arguments)
+
+
 def _present_kernel(name: str, key: str) -> Function | None:
     """What the dispatcher runs at this key. It takes the call's dispatch keys first."""
     if key.startswith("Autocast") and not has_kernel(name, key):
-        skipping = key_skipper(key)
-
-        def fall_through(_keys: Any, *arguments: Any) -> Any:
-            with skipping():
-                return torch.ops.torchvision.deform_conv2d.default(*arguments)
-
-        return fall_through
+        return _fall_through
     if key == "CUDA" and not has_kernel(name, key):
         return None
     return present_kernel(name, key)
