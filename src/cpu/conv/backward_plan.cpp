@@ -38,10 +38,10 @@ void size_rounds(BackwardPlan& plan) {
                        (plan.channels.uniform() && channels % shape.offset_group_channels() == 0);
   plan.part_offset_groups = smaller(
       ceil_div(channels, shape.offset_group_channels()) + (aligned ? 0 : 1), shape.offset_groups);
-  plan.shares_offsets = plan.wants_coordinates() && !aligned;
+  plan.shares_offsets = plan.wants_offset_or_mask() && !aligned;
   plan.spills = plan.wanted.input && plan.bands > 1;
 
-  const bool has_sums = plan.wants_coordinates() && plan.has_table;
+  const bool has_sums = plan.wants_offset_or_mask() && plan.has_table;
   const int64_t sum_bytes =
       has_sums ? plan.part_offset_groups * shape.taps() * (shape.rank + 1) * plan.real_bytes : 0;
   const int64_t spill_bytes = plan.spills ? spill_bytes_per_pixel(plan) : 0;

@@ -39,6 +39,12 @@ enum class Pass { kForward, kBackward };
 // The ways to run a pass. Each has a folder, whose plan.cpp says which layers it is for.
 enum class Route { kDense, kLanewise, kDepthwise, kPixel, kUnpacked };
 
+// The most channels in an offset group of the pixel route.
+inline constexpr int kWidestPixelBlock = 4;
+// How many outputs' weights the unpacked route takes at once: whole microtiles of both its
+// products.
+inline constexpr int64_t kUnpackedRows = 24;
+
 // How the forward pass's weights, and the sums of their gradient, are packed (kernels/weights.h).
 enum class Packing { kByDepth, kByOutput, kNone };
 
@@ -107,7 +113,7 @@ struct ConvPlan {
     return modulo(channel, shape.group_inputs()) == 0;
   }
 
-  DEFORMKIT_INLINE bool wants_coordinates() const { return wanted.offset || wanted.mask; }
+  DEFORMKIT_INLINE bool wants_offset_or_mask() const { return wanted.offset || wanted.mask; }
   DEFORMKIT_INLINE bool packs_by_depth() const { return packing == Packing::kByDepth; }
 
   // Where a slice's weights start, in either packed layout (see kernels/weights.h).
@@ -206,8 +212,8 @@ struct BackwardPlan : ConvPlan {
     return sized_part(channels.slices(), part_slices, part);
   }
   DEFORMKIT_INLINE int64_t tasks() const { return parts() * bands; }
-  DEFORMKIT_INLINE bool reads_input() const { return wants_coordinates() || wanted.weight; }
-  DEFORMKIT_INLINE bool reads_weight() const { return wants_coordinates() || wanted.input; }
+  DEFORMKIT_INLINE bool reads_input() const { return wants_offset_or_mask() || wanted.weight; }
+  DEFORMKIT_INLINE bool reads_weight() const { return wants_offset_or_mask() || wanted.input; }
 };
 
 // The head of a task's spill list, and of each sample in it. The sample's corner weights and its

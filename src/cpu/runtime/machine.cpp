@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 #include <string>
 
 #include "core/checks.h"
@@ -41,17 +42,9 @@ Machine detect_machine() {
 }  // namespace
 
 const char* isa_name(Isa isa) {
-  switch (isa) {
-    case Isa::kBaseline:
-      return "baseline";
-    case Isa::kNeon:
-      return "neon";
-    case Isa::kAvx2:
-      return "avx2";
-    case Isa::kAvx512:
-      return "avx512";
-  }
-  return "unknown";
+  static constexpr const char* kNames[] = {"baseline", "neon", "avx2", "avx512"};
+  const auto index = static_cast<std::size_t>(isa);
+  return index < std::size(kNames) ? kNames[index] : "unknown";
 }
 
 bool isa_available(Isa isa) {

@@ -187,4 +187,11 @@ DEFORMKIT_INLINE void with_rank(int rank, Use&& use) {
   use(Constant<1>());
 }
 
+template <int Widest, class Use>
+DEFORMKIT_INLINE void with_rank_and_width(int rank, int64_t width, Use&& use) {
+  with_rank(rank, [&](auto fixed_rank) {
+    with_width<Widest>(width, [&](auto fixed_width) { use(fixed_rank, fixed_width); });
+  });
+}
+
 }  // namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <set>
 
-#include "cpu/conv/pixel/sizes.h"
 #include "cpu/conv/planning.h"
 #include "cpu_harness.h"
 
@@ -181,6 +180,31 @@ TEST_P(ConvKernels, MatchTheReferenceWithMoreOutputsThanOneTileHolds) {
   const ConvProblem problem = make_problem(same_size_3x3(4, 1700, 5), random);
   EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kDense), "");
   EXPECT_EQ(mismatch(problem, machine(1), cpu::Route::kUnpacked), "");
+}
+
+TEST_P(ConvKernels, SumInAChannelsLastOutputAsInTheirOwnTile) {
+  using enum cpu::Route;
+  Random random(3);
+  // The outputs of a group, or of the last slice across groups, may not be whole vectors.
+  for (const auto& [route, inputs, outputs, groups] : {std::tuple{kDense, 80, 48, 1},
+                                                       {kDense, 16, 96, 2},
+                                                       {kDense, 16, 40, 2},
+                                                       {kDepthwise, 80, 80, 80},
+                                                       {kDepthwise, 138, 69, 69}}) {
+    ConvCase test_case = same_size_3x3(inputs, outputs, 5);
+    test_case.batch = 2;
+    test_case.groups = groups;
+    const ConvProblem problem = make_problem(test_case, random);
+    ConvResults in_tile(problem);
+    ConvResults in_place(problem);
+    in_place.output = HostTensor(in_tile.output.sizes(), DType::kFloat32, Layout::kChannelsLast);
+    for (ConvResults* results : {&in_tile, &in_place}) {
+      run_plans(make_plans(problem, *results, machine(3), route), problem, *results,
+                on_real_threads);
+    }
+    EXPECT_EQ(find_mismatch(problem, in_place), "") << describe(test_case);
+    EXPECT_EQ(in_place.output.values(), in_tile.output.values()) << describe(test_case);
+  }
 }
 
 TEST_P(ConvKernels, MatchTheReferenceWhenEverySampleOfRaggedGroupsLeavesItsBand) {

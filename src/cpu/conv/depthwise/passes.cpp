@@ -13,21 +13,15 @@ template <class Real>
 void forward(const ForwardJob& job, const ForwardTask& task, int worker) {
   ForwardTile<Real> tile(job, task, worker);
   const ForwardPlan& plan = *job.plan;
-  tile.run([&](const SliceOperands<Real>& operands) {
-    const Packed<Real> weights = by_output(plan, tile.weights(), operands.slice);
-    const auto nothing = [](const PanelRange& /*range*/) {};
-    for_each_panel(
-        plan, operands.slice, nothing,
-        [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t /*column*/) {
-          const Matrix<Real> sums{operands.tile.data + block.lane, operands.tile.row_stride};
-          const bool is_first = taps.begin == 0 && plan.starts_group(block.first_channel);
-          with_sampler<Real, DepthwiseProducts>(plan.shape.rank, block.width, [&](auto products) {
-            products.forward(plan.staged, tile.plane(block), tile.samples(offset_group, taps),
-                             weights.from(0, block.depth + taps.begin * block.width).data,
-                             is_first ? Matrix<Real>{tile.bias() + block.lane, 0} : sums, sums);
-          });
-        },
-        nothing);
+  tile.run([&](const SliceOperands<Real>& operands, const LocatedTaps<Real>& taps) {
+    const ChannelBlock& block = taps.block;
+    const Matrix<Real> sums{operands.tile.data + block.lane, operands.tile.row_stride};
+    const bool is_first = taps.depth == block.depth && plan.starts_group(block.first_channel);
+    with_sampler<Real, DepthwiseProducts>(plan.shape.rank, block.width, [&](auto products) {
+      products.forward(plan.staged, taps.plane, taps.samples,
+                       by_output(plan, tile.weights(), operands.slice).from(0, taps.depth).data,
+                       is_first ? Matrix<Real>{tile.bias() + block.lane, 0} : sums, sums);
+    });
   });
 }
 

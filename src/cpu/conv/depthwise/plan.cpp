@@ -8,7 +8,7 @@ namespace {
 
 // Its backward pass always works out the gradients of the offset and the mask.
 bool can_run(const ConvPlan& plan) {
-  return (plan.pass == Pass::kForward || plan.wants_coordinates()) &&
+  return (plan.pass == Pass::kForward || plan.wants_offset_or_mask()) &&
          plan.shape.group_outputs() == 1 && kLanewiseRules.can_run(plan);
 }
 

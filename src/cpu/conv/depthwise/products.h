@@ -31,12 +31,13 @@ struct DepthwiseProducts {
         Plane::for_each_tap(
             samples, pixel, 0,
             [&](int64_t position, const Real* table, int64_t in_panel, int64_t /*tap*/) {
-              V weights[kCorners];
-              Plane::load_weights(table, samples.stride, weights);
+              V corner_weights[kCorners];
+              Plane::load_corner_weights(table, samples.stride, corner_weights);
               DEFORMKIT_UNROLL
               for (int v = 0; v < kVectors; ++v) {
-                sums[v] += load<kStep>(scales + in_panel + first + v * kStep) *
-                           Plane::interpolate(corners, weights, position * Width + v * kStep);
+                sums[v] +=
+                    load<kStep>(scales + in_panel + first + v * kStep) *
+                    Plane::interpolate(corners, corner_weights, position * Width + v * kStep);
               }
             });
         DEFORMKIT_UNROLL

@@ -45,7 +45,7 @@ BackwardTile<Real>::BackwardTile(const BackwardJob& job, const BackwardTask& tas
                    all_outputs()}),
       spills_(job, task.part, task.band),
       first_corners_(owned_first_corners(job, task.band)) {
-  if (!plan_.wants_coordinates()) return;
+  if (!plan_.wants_offset_or_mask()) return;
   sums_.clear_columns(sum_column_, pixels.size());
   if (pixels.size() % kPixelAlignment != 0) {
     clear(dots(), plan_.table_taps * plan_.shape.corners() * plan_.tile_pixels);
@@ -89,7 +89,7 @@ void BackwardTile<Real>::sample(const ChannelBlock& block, int64_t offset_group,
                                 int64_t column) {
   const Matrix<Real> columns{panel_.data + column, panel_.row_stride};
   const Matrix<Real> gradients{grad_panel() + column, panel_.row_stride};
-  if (plan_.wants_coordinates()) {
+  if (plan_.wants_offset_or_mask()) {
     return differentiate(block, offset_group, taps, [&](auto sampler) {
       return ThroughPanels<Real, decltype(sampler)::kStep>{columns, gradients.data};
     });
@@ -103,12 +103,12 @@ void BackwardTile<Real>::sample(const ChannelBlock& block, int64_t offset_group,
 }
 
 template <class Real>
-void BackwardTile<Real>::add_coordinate_gradients(const TapSamples<Real>& samples,
-                                                  int64_t offset_group, Range taps) const {
+void BackwardTile<Real>::add_offset_gradients(const TapSamples<Real>& samples, int64_t offset_group,
+                                              Range taps) const {
   with_rank(samples.rank, [&](auto rank) {
     for (int64_t index = 0; index < taps.size(); ++index) {
       const int64_t tap = taps.begin + index;
-      store_sample_gradients<Real, rank(), true>(samples.from_tap(index),
+      store_offset_gradients<Real, rank(), true>(samples.from_tap(index),
                                                  dots() + (index << rank()) * samples.stride,
                                                  sums_.offsets(offset_group, tap, sum_column_),
                                                  sums_.masks(offset_group, tap, sum_column_).data);

@@ -32,7 +32,7 @@ class BackwardTile {
       if (!plan_.reads_input() && !plan_.reads_weight()) continue;
       per_slice(SliceOperands<Real>{plan_, slice, pixels().size(), panel_, tile_, &prefetcher_});
     }
-    if (plan_.wants_coordinates() && !plan_.shares_offsets)
+    if (plan_.wants_offset_or_mask() && !plan_.shares_offsets)
       sums_.write(sums_.groups(), 0, pixels());
   }
 
@@ -66,7 +66,7 @@ class BackwardTile {
       sampler.differentiate(plan_.staged, plane(block), found, product_for(sampler), dots(),
                             target(block));
     });
-    add_coordinate_gradients(found, offset_group, taps);
+    add_offset_gradients(found, offset_group, taps);
   }
 
   // The tile with its columns, or its rows, in pairs of bfloat16.
@@ -95,8 +95,8 @@ class BackwardTile {
   void read_grad_output(const Slice& slice) const;
   void add_grad_bias(const Slice& slice) const;
   void sample(const ChannelBlock& block, int64_t offset_group, Range taps, int64_t column);
-  void add_coordinate_gradients(const TapSamples<Real>& samples, int64_t offset_group,
-                                Range taps) const;
+  void add_offset_gradients(const TapSamples<Real>& samples, int64_t offset_group,
+                            Range taps) const;
 
   const BackwardJob& job_;
   const BackwardPlan& plan_;

@@ -107,8 +107,8 @@ class Locator {
       : plan_(plan), job_(job), scratch_(scratch), int32_(sizeof(Real) == 4 && plan.int32_indices) {
     const int64_t chunk_start = job.images.begin * plan.shape.output_pixels();
     pixels_ = {chunk_start + pixels.begin, chunk_start + pixels.end};
-    offsets_in_place_ = in_place(job.offset);
-    masks_in_place_ = in_place(job.mask);
+    offsets_in_place_ = whole_rows(job.offset);
+    masks_in_place_ = whole_rows(job.mask);
     if (int32_) {
       find_origins<std::int32_t>(pixels);
     } else {
@@ -153,12 +153,10 @@ class Locator {
 
  private:
   // The tile's pixels in all channels, or no data unless they are whole vectors of Real.
-  Matrix<Real> in_place(const PixelTensor& tensor) const {
+  Matrix<Real> whole_rows(const PixelTensor& tensor) const {
     if (!tensor.present() || pixels_.size() % kPixelAlignment != 0) return {};
-    const auto [pixels, matrix] = tensor.run_at(pixels_, 0, 1);
-    const bool fits = pixels == pixels_.size() && matrix.row_stride == 1 &&
-                      element_size(matrix.dtype) == sizeof(Real);
-    return {fits ? region<Real>(matrix.data, 0) : nullptr, matrix.column_stride};
+    const Matrix<Real> own = in_place<Real>(tensor, pixels_, 0);
+    return own.row_stride == 1 ? own.transposed() : Matrix<Real>{};
   }
 
   Matrix<Real> rows(const PixelTensor& tensor, Matrix<Real> whole, Channels channels,

@@ -13,6 +13,10 @@ struct PanelRange {
   int64_t width;
 };
 
+struct Nothing {
+  DEFORMKIT_INLINE void operator()(const auto&... /*arguments*/) const {}
+};
+
 // Takes a slice's depth one panel at a time. For each, it calls `begin(range)`, then
 // `sample(block, offset group, taps, column of the panel)` until the panel is full, then
 // `end(range)`.

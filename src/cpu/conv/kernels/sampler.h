@@ -27,11 +27,11 @@ struct Sampler {
     }
   };
 
-  static DEFORMKIT_INLINE void load_weights(const Real* first, int64_t stride,
-                                            V (&weights)[kCorners]) {
+  static DEFORMKIT_INLINE void load_corner_weights(const Real* first, int64_t stride,
+                                                   V (&corner_weights)[kCorners]) {
     DEFORMKIT_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
-      weights[corner] = broadcast<kStep>(first[corner * stride]);
+      corner_weights[corner] = broadcast<kStep>(first[corner * stride]);
     }
   }
 
@@ -40,23 +40,23 @@ struct Sampler {
   static DEFORMKIT_INLINE void for_each_tap(const TapSamples<Real>& samples, int64_t pixel,
                                             int64_t panel_stride, Visit visit) {
     const int64_t* position = samples.position + pixel;
-    const Real* weights = samples.weight + pixel;
+    const Real* table = samples.weight + pixel;
     int64_t in_panel = pixel * panel_stride;
 #pragma GCC unroll 1
     for (int64_t tap = 0; tap < (OneTap ? 1 : samples.taps); ++tap) {
-      visit(*position, weights, in_panel, tap);
+      visit(*position, table, in_panel, tap);
       position += samples.tap_positions;
-      weights += samples.tap_weights;
+      table += samples.tap_weights;
       in_panel += Width;
     }
   }
 
-  static DEFORMKIT_INLINE V interpolate(const Corners& corners, const V (&weights)[kCorners],
+  static DEFORMKIT_INLINE V interpolate(const Corners& corners, const V (&corner_weights)[kCorners],
                                         int64_t at) {
-    V sum = weights[0] * load<kStep>(corners.plane[0] + at);
+    V sum = corner_weights[0] * load<kStep>(corners.plane[0] + at);
     DEFORMKIT_UNROLL
     for (int corner = 1; corner < kCorners; ++corner) {
-      sum += weights[corner] * load<kStep>(corners.plane[corner] + at);
+      sum += corner_weights[corner] * load<kStep>(corners.plane[corner] + at);
     }
     return sum;
   }
@@ -67,11 +67,12 @@ struct Sampler {
     const Corners corners(staged, plane);
     const auto blend_one = [&](int64_t position, const Real* table, int64_t in_panel,
                                int64_t /*tap*/) {
-      V weights[kCorners];
-      load_weights(table, samples.stride, weights);
+      V corner_weights[kCorners];
+      load_corner_weights(table, samples.stride, corner_weights);
 #pragma GCC unroll 4
       for (int lane = 0; lane < Width; lane += kStep) {
-        store(panel.data + in_panel + lane, interpolate(corners, weights, position * Width + lane));
+        store(panel.data + in_panel + lane,
+              interpolate(corners, corner_weights, position * Width + lane));
       }
     };
     for (int64_t pixel = 0; pixel < samples.pixels; ++pixel) {
@@ -104,10 +105,10 @@ struct Sampler {
 #pragma GCC unroll 1
         for (int64_t index = 0; index < count; ++index) {
           const int64_t position = positions[index];
-          V weights[kCorners];
+          V corner_weights[kCorners];
           V sums[kCorners / kShared][kShared];
           V gradients[Width / kStep];
-          load_weights(samples.weight + table + index, samples.stride, weights);
+          load_corner_weights(samples.weight + table + index, samples.stride, corner_weights);
           DEFORMKIT_UNROLL
           for (int corner = 0; corner < kCorners; ++corner) {
             sums[corner / kShared][corner % kShared] = -V{};
@@ -120,7 +121,7 @@ struct Sampler {
             for (int corner = 0; corner < kCorners; ++corner) {
               const V value =
                   keep_in_register(load<kStep>(corners.plane[corner] + position * Width + lane));
-              blended += weights[corner] * value;
+              blended += corner_weights[corner] * value;
               sums[corner / kShared][corner % kShared] += gradient * value;
             }
             product.take(first + index, tap * Width, lane, blended);
@@ -132,7 +133,7 @@ struct Sampler {
             shares[set][index] = sums[set][0];
           }
           if (holds(owned, position)) [[likely]] {
-            add_to_corners(corners, weights, to_target + position * Width,
+            add_to_corners(corners, corner_weights, to_target + position * Width,
                            [&](int lane) { return gradients[lane / kStep]; });
           } else if (position != 0 && target.spills != nullptr) {
             Real values[Width];
@@ -170,9 +171,9 @@ struct Sampler {
                                  int64_t /*tap*/) {
       const Real* gradient = grad_panel.data + in_panel;
       if (holds(owned, position)) [[likely]] {
-        V weights[kCorners];
-        load_weights(table, samples.stride, weights);
-        add_to_corners(corners, weights, position * Width,
+        V corner_weights[kCorners];
+        load_corner_weights(table, samples.stride, corner_weights);
+        add_to_corners(corners, corner_weights, position * Width,
                        [&](int lane) { return load<kStep>(gradient + lane); });
       } else if (position != 0) {
         target.spill(position, table, samples.stride, gradient);
@@ -190,15 +191,16 @@ struct Sampler {
   }
 
   template <class Gradient>
-  static DEFORMKIT_INLINE void add_to_corners(const Corners& corners, const V (&weights)[kCorners],
-                                              int64_t at, Gradient gradient_at) {
+  static DEFORMKIT_INLINE void add_to_corners(const Corners& corners,
+                                              const V (&corner_weights)[kCorners], int64_t at,
+                                              Gradient gradient_at) {
 #pragma GCC unroll 4
     for (int lane = 0; lane < Width; lane += kStep) {
       const V gradient = gradient_at(lane);
       DEFORMKIT_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
         Real* sum = corners.plane[corner] + at + lane;
-        store(sum, load<kStep>(sum) + weights[corner] * gradient);
+        store(sum, load<kStep>(sum) + corner_weights[corner] * gradient);
       }
     }
   }
@@ -207,10 +209,8 @@ struct Sampler {
 // Calls `use` with the `Loops` for this rank and width.
 template <class Real, template <class, int, int> class Loops = Sampler, class Use>
 DEFORMKIT_INLINE void with_sampler(int rank, int64_t width, Use&& use) {
-  with_rank(rank, [&](auto fixed_rank) {
-    with_width<kWidestBlock>(width, [&](auto fixed_width) {
-      use(Loops<Real, decltype(fixed_rank)::value, decltype(fixed_width)::value>());
-    });
+  with_rank_and_width<kWidestBlock>(rank, width, [&](auto fixed_rank, auto fixed_width) {
+    use(Loops<Real, decltype(fixed_rank)::value, decltype(fixed_width)::value>());
   });
 }
 
@@ -222,7 +222,7 @@ void blend(const StagedLayout& staged, Real* plane, int64_t width, const TapSamp
 // Stores, or adds, one block's share of the gradients of one tap's offsets (a row per axis) and
 // mask.
 template <class Real, int Rank, bool Accumulate>
-DEFORMKIT_NOINLINE void store_sample_gradients(const TapSamples<Real> tap, const Real* dots,
+DEFORMKIT_NOINLINE void store_offset_gradients(const TapSamples<Real> tap, const Real* dots,
                                                const Matrix<Real> grad_offset, Real* grad_mask) {
   const int64_t padded = (tap.pixels + kPixelAlignment - 1) & -kPixelAlignment;
   DEFORMKIT_VECTORISE

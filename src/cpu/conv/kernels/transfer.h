@@ -22,6 +22,15 @@ struct Channels {
   int64_t step = 1;
 };
 
+// The tensor's own memory from this channel on, with a row for each pixel. It has no data and no
+// strides unless the pixels are evenly spaced and of the compute type.
+template <class Real>
+Matrix<Real> in_place(const PixelTensor& tensor, Range pixels, int64_t channel) {
+  const auto [count, matrix] = tensor.run_at(pixels, channel, 1);
+  if (count < pixels.size() || element_size(matrix.dtype) != sizeof(Real)) return {nullptr, 0, 0};
+  return {region<Real>(matrix.data, 0), matrix.row_stride, matrix.column_stride};
+}
+
 // The buffer's rows are pixels, and its columns channels.
 template <Transfer Way, class Real>
 void transfer(const PixelTensor& tensor, Range pixels, Channels channels, Matrix<Real> buffer) {

@@ -7,18 +7,9 @@
 #include "cpu/conv/kernels/spills.h"
 #include "cpu/conv/pixel/products.h"
 #include "cpu/conv/pixel/sampler.h"
-#include "cpu/conv/pixel/sizes.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 namespace {
-
-// Calls `use(rank, width)` with both as constants.
-template <class Use>
-DEFORMKIT_INLINE void with_rank_and_width(int rank, int64_t width, Use&& use) {
-  with_rank(rank, [&](auto fixed_rank) {
-    with_width<kWidestPixelBlock>(width, [&](auto fixed_width) { use(fixed_rank, fixed_width); });
-  });
-}
 
 // What the two passes share of their work on one tile.
 template <class Real>
@@ -36,9 +27,7 @@ struct PixelTile {
 
   int64_t pixels() const { return locator.pixels().size(); }
 
-  PixelProducts<Real> products(const Slice& slice) {
-    return {{plan, slice, pixels(), panel, tile}};
-  }
+  PixelProducts<Real> products(Slice slice) const { return {{plan, slice, pixels(), panel, tile}}; }
 
   // Calls `use(batch, its samples, its tap counted from `taps.begin`, its first pixel)`.
   template <bool ForGradients, int Rank, class Use>
@@ -108,10 +97,11 @@ class PixelBackwardTile : PixelTile<Real> {
             if (pass.reads_weight()) products.grad_samples(range, weights, grad_panel_);
           },
           [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
-            with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
-              run_taps<decltype(rank)::value, decltype(width)::value>(block, offset_group, taps,
-                                                                      row);
-            });
+            with_rank_and_width<kWidestPixelBlock>(
+                plan.shape.rank, block.width, [&](auto rank, auto width) {
+                  run_taps<decltype(rank)::value, decltype(width)::value>(block, offset_group, taps,
+                                                                          row);
+                });
           },
           [&](const PanelRange& range) {
             if (!pass.wanted.weight) return;
@@ -156,13 +146,13 @@ class PixelBackwardTile : PixelTile<Real> {
       // A product across groups does not write the row of a channel that only pads its block.
       if (block.channels < Width)
         clear(grad_rows.at(Width - 1, 0), round_up(samples.pixels, kPixelAlignment));
-      if (pass.wants_coordinates()) {
+      if (pass.wants_offset_or_mask()) {
         alignas(kCacheLine) Real dots[SampleBatch<Real, Rank>::kPixels << Rank];
         if (samples.pixels % kPixelAlignment != 0)
           clear(dots, SampleBatch<Real, Rank>::kPixels << Rank);
         PixelSampler<Real, Rank, Width>::template blend<true>(
             plan.staged, plane, batch, samples.pixels, rows, grad_rows.data, dots);
-        store_sample_gradients<Real, Rank, false>(
+        store_offset_gradients<Real, Rank, false>(
             samples, dots, {gradients_.at(tap * Rank, first), gradients_.row_stride},
             gradients_.at(taps.size() * Rank + tap, first));
       } else if (pass.wanted.weight) {
@@ -222,21 +212,22 @@ void forward(const ForwardJob& job, const ForwardTask& task, int worker) {
     read_bias(job, slice, task.outputs, bias);
     start_sums(plan, bias, work.pixels(), work.tile);
     for_each_panel(
-        plan, slice, [](const PanelRange& /*range*/) {},
+        plan, slice, Nothing(),
         [&](const ChannelBlock& block, int64_t offset_group, Range taps, int64_t row) {
           const Real* plane = plane_of(plan, planes, block.column);
-          with_rank_and_width(plan.shape.rank, block.width, [&](auto rank, auto width) {
-            constexpr int kRank = decltype(rank)::value;
-            constexpr int kWidth = decltype(width)::value;
-            work.template for_each_batch<false, kRank>(
-                offset_group, taps,
-                [&](const auto& batch, const TapSamples<Real>& samples, int64_t tap,
-                    int64_t first) {
-                  PixelSampler<Real, kRank, kWidth>::blend(
-                      plan.staged, plane, batch, samples.pixels,
-                      {work.panel.at(row + tap * kWidth, first), work.panel.row_stride});
-                });
-          });
+          with_rank_and_width<kWidestPixelBlock>(
+              plan.shape.rank, block.width, [&](auto rank, auto width) {
+                constexpr int kRank = decltype(rank)::value;
+                constexpr int kWidth = decltype(width)::value;
+                work.template for_each_batch<false, kRank>(
+                    offset_group, taps,
+                    [&](const auto& batch, const TapSamples<Real>& samples, int64_t tap,
+                        int64_t first) {
+                      PixelSampler<Real, kRank, kWidth>::blend(
+                          plan.staged, plane, batch, samples.pixels,
+                          {work.panel.at(row + tap * kWidth, first), work.panel.row_stride});
+                    });
+              });
         },
         [&](const PanelRange& range) {
           work.products(slice).forward(range, weights, task.outputs);

@@ -2,7 +2,6 @@
 // lanes hold pixels, so panels and tiles are transposed: their rows run along the pixels.
 #include <algorithm>
 
-#include "cpu/conv/pixel/sizes.h"
 #include "cpu/conv/planning.h"
 
 namespace deformkit::cpu::planning {

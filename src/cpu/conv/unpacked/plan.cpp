@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "cpu/conv/planning.h"
-#include "cpu/conv/unpacked/sizes.h"
 
 namespace deformkit::cpu::planning {
 namespace {

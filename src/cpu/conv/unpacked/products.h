@@ -10,7 +10,6 @@
 #include "cpu/conv/kernels/multiply.h"
 #include "cpu/conv/kernels/panels.h"
 #include "cpu/conv/kernels/slice_weights.h"
-#include "cpu/conv/unpacked/sizes.h"
 
 namespace deformkit::cpu::DEFORMKIT_ISA_NAMESPACE {
 
