@@ -13,16 +13,6 @@ namespace {
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
 
-ConvProblem problem_of_size(int64_t channels, int64_t side) {
-  Random random(0);
-  return make_problem({.batch = 2,
-                       .in_channels = channels,
-                       .out_channels = channels + 1,
-                       .input_size = {side, side, 1},
-                       .kernel = {3, 3, 1}},
-                      random);
-}
-
 // A sound call, for a test to spoil.
 struct Call {
   ConvProblem problem = problem_of_size(4, 8);

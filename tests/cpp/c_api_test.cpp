@@ -8,16 +8,6 @@
 namespace deformkit::testing {
 namespace {
 
-ConvProblem problem_of_size(int64_t channels, int64_t side) {
-  Random random(0);
-  return make_problem({.batch = 2,
-                       .in_channels = channels,
-                       .out_channels = channels + 1,
-                       .input_size = {side, side, 1},
-                       .kernel = {3, 3, 1}},
-                      random);
-}
-
 // A sound call, for a test to spoil.
 struct Conv {
   ConvProblem problem = problem_of_size(4, 8);

@@ -175,6 +175,16 @@ ConvProblem make_problem(const ConvCase& test_case, Random& random) {
   return problem;
 }
 
+ConvProblem problem_of_size(int64_t channels, int64_t side) {
+  Random random(0);
+  return make_problem({.batch = 2,
+                       .in_channels = channels,
+                       .out_channels = channels + 1,
+                       .input_size = {side, side, 1},
+                       .kernel = {3, 3, 1}},
+                      random);
+}
+
 ConvResults::ConvResults(const ConvProblem& problem, Random* random)
     : output(problem.grad_output.sizes(), problem.input.dtype(),
              random != nullptr ? random_layout(*random) : Layout::kContiguous) {

@@ -72,6 +72,9 @@ struct ConvProblem {
 
 ConvProblem make_problem(const ConvCase& test_case, Random& random);
 
+// A 3x3 convolution of two square images.
+ConvProblem problem_of_size(int64_t channels, int64_t side);
+
 // Where a back end writes. A gradient that is reset is not asked for.
 struct ConvResults {
   HostTensor output;
