@@ -19,7 +19,7 @@ from support import OperatorLog, assert_near, jit
 
 FORMS = ["torchvision", "grid_sample"]
 NEEDS_EXPORT = pytest.mark.needs(EXPORT_AS)
-NEEDS_DYNAMIC_SIZES = pytest.mark.needs("torch.export with dynamic sizes")
+NEEDS_DYNAMIC_SIZES = pytest.mark.needs("Dim.DYNAMIC in torch.export")
 both_forms = pytest.mark.parametrize("form", FORMS)
 
 
@@ -110,7 +110,7 @@ def test_another_library_s_layer(form, record):
 
 @both_forms
 @pytest.mark.parametrize("strict", [False, True])
-@NEEDS_DYNAMIC_SIZES
+@NEEDS_EXPORT
 def test_sizes_keep_the_range_that_was_asked_for(form, strict):
     model, larger = network(), layer_input(2, batch=2, grow=3)
     axes = {

@@ -136,7 +136,7 @@ def test_compile_serves_every_size_with_one_graph(device, variant):
 
 
 @every_variant
-@pytest.mark.needs("torch.export with dynamic sizes")
+@pytest.mark.needs("Dim.DYNAMIC in torch.export")
 def test_export_saved_and_loaded(device, variant):
     model, inputs, axes, _ = model_case(variant, device)
     file = io.BytesIO()

@@ -200,7 +200,7 @@ def test_compile_serves_every_size_with_one_graph(case):
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.needs("torch.export with dynamic sizes")
+@pytest.mark.needs("Dim.DYNAMIC in torch.export")
 def test_export_saved_and_loaded(case):
     file = io.BytesIO()
     program = torch.export.export(case.model, case.call()[0], dynamic_shapes=case.dynamic_shapes())
