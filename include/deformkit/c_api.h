@@ -243,6 +243,10 @@ DEFORMKIT_API deformkit_status deformkit_backward(const deformkit_plan* plan,
                                                   const deformkit_tensors* gradients,
                                                   const deformkit_resources* resources);
 
+/// Asks Linux to back fresh host memory with huge pages, which speeds up a run on a result or a
+/// workspace of 4 MiB or more. It changes no contents, and elsewhere it does nothing.
+DEFORMKIT_API void deformkit_prefer_large_pages(void* data, size_t bytes);
+
 /// The entry points of an OpenMP runtime that the program has already loaded.
 typedef struct deformkit_openmp {
   void (*parallel)(void (*)(void*), void*, unsigned, unsigned);  ///< GOMP_parallel

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "c/plan.h"
+#include "core/large_pages.h"
 #include "cpu/conv/driver.h"
 #include "cpu/gather/driver.h"
 #include "cpu/runtime/cores.h"
@@ -85,6 +86,10 @@ const char* deformkit_cpu_isa(int32_t index) {
     if (deformkit::cpu::isa_available(isa) && index >= 0 && index-- == 0) return isa_name(isa);
   }
   return nullptr;
+}
+
+void deformkit_prefer_large_pages(void* data, size_t bytes) {
+  deformkit::prefer_large_pages(data, bytes);
 }
 
 int32_t deformkit_openmp_parallel_for(void* pool, void (*job)(void*, size_t), size_t jobs,

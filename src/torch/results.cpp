@@ -3,27 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 #include "core/checks.h"
+#include "core/large_pages.h"
 
 namespace deformkit::binding {
 namespace {
-
-// Fresh memory faults once per page, and scattered samples miss the TLB. With large pages a layer
-// of many offset groups runs about a tenth faster. The system may ignore the hint.
-void prefer_large_pages([[maybe_unused]] const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kPage = std::size_t{2} << 20;
-  const std::size_t bytes = static_cast<std::size_t>(tensor.numel()) * tensor.element_size();
-  if (bytes < 2 * kPage || !tensor.is_cpu()) return;
-  auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
-  const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(data)) % kPage;
-  madvise(data + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
-#endif
-}
 
 // Nothing if the allocator fails. The shim drops the cause, but checked sizes leave only one.
 OptionalTensor try_allocate(const Tensor& model, const ConstView& layout, int32_t dtype) {
@@ -36,7 +20,10 @@ OptionalTensor try_allocate(const Tensor& model, const ConstView& layout, int32_
     return std::nullopt;
   }
   Tensor tensor(handle);
-  prefer_large_pages(tensor);
+  if (tensor.is_cpu()) {
+    prefer_large_pages(tensor.mutable_data_ptr(),
+                       static_cast<std::size_t>(tensor.numel()) * tensor.element_size());
+  }
   return tensor;
 }
 

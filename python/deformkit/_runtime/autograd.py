@@ -107,7 +107,7 @@ class AutogradKernels:
         operator, wanted = self._operator, ctx.needs_input_grad[2:]
         if grad_output is None:
             return (None,) * (2 + self._count)
-        arguments = (grad_output, *ctx.saved_tensors, *ctx.options, wanted)
+        arguments: Any = (grad_output, *ctx.saved_tensors, *ctx.options, list(wanted))
         if is_in_forward_ad() and is_in_torch_func():
             # The portable gradients start a transform, which torch.func forbids inside a kernel.
             gradients = operator.portable_gradients(*arguments)

@@ -191,7 +191,8 @@ def test_results_that_no_memory_holds_name_the_operator_and_their_size():
 
     def pattern(name, sizes):
         mebibytes, shape = math.prod(sizes) * 4 // 2**20, re.escape(str(sizes))
-        return f"^deform_conv2d: out of memory on cpu: .* {mebibytes} MiB for {name}, .* {shape}"
+        cause = f"could not allocate {mebibytes} MiB for {name}, of shape {shape}"
+        return rf"^deform_conv2d: out of memory on cpu: {cause}\. Use a smaller batch or a smaller"
 
     output = (batch, 6, 8, 8)
     message_of(pattern("the output", output), torch.ops.deformkit.deform_conv2d, *arguments)
@@ -206,7 +207,8 @@ def test_scratch_that_no_memory_holds_names_the_operator_and_its_size():
     side = 7 * 2**20
     shapes = [(1, 1, side, side), (1, 2, 1, 1), (1, 1, 1, 1)]
     tensors = [torch.zeros(()).expand(shape) for shape in shapes]
-    pattern = r"^deform_conv2d: out of memory on cpu: could not allocate (\d+) MiB for scratch"
+    pattern = r"^deform_conv2d: out of memory on cpu: could not allocate (\d+) MiB for scratch\. "
+    pattern += "Scratch grows with one image and with the weight, not with the batch: use a smaller"
     with pytest.raises(RuntimeError, match=pattern) as caught:
         deformkit.deform_conv2d(*tensors, stride=side)
     assert not isinstance(caught.value, deformkit.ArgumentError)

@@ -41,7 +41,7 @@ def test_a_kept_plan_serves_only_its_own_kind_of_call_and_few_are_kept():
     from gather_reference import reference_attention
     from support import assert_near
 
-    kernels._KEPT_PLANS = 6
+    kernels._KEPT_SIZES, kernels._KEPT_ALIKE = 3, 2
     for dtype in (torch.float32, torch.float64) * 2:
         for layout in (torch.contiguous_format, torch.channels_last):
             for _ in range(2):
@@ -49,7 +49,9 @@ def test_a_kept_plan_serves_only_its_own_kind_of_call_and_few_are_kept():
                 input = call.tensors["input"]
                 call.tensors["input"] = torch.randn_like(input).contiguous(memory_format=layout)
                 call.check()
-    assert len(_c_api_kernels._plans) == 6
+    assert [len(plans) for plans in _c_api_kernels._plans.values()] == [3, 3]
+    small_call(1).check()
+    assert len(_c_api_kernels._plans) == 3
 
     # The same tensor, with other levels in it.
     shapes = torch.tensor([[2, 6]])

@@ -86,7 +86,7 @@ class Resources(ctypes.Structure):
 
 
 class Library(ctypes.CDLL):
-    """Its functions are given only pointers and 32-bit integers, which need no declaration."""
+    """Its functions get only ctypes' own values and 32-bit integers, so need no declaration."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))

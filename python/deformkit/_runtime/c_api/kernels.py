@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import addressof, byref, c_char_p, c_void_p, cast
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +15,15 @@ from torch import Tensor
 from deformkit._runtime.c_api import header
 from deformkit._runtime.c_api.plan import Plan
 from deformkit._runtime.checks import check_reach
-from deformkit._runtime.cuda import ROUTES
+from deformkit._runtime.cuda import ROUTES, Switches
 from deformkit._runtime.internals import is_watched, openmp_entry_points
 from deformkit._runtime.library import note_failure
 from deformkit._runtime.operator import Operator
 from deformkit._runtime.schemas import SCHEMAS
 from deformkit._torch_version import HAS_STABLE_ABI, tensor_guard
 
-# More than the layers of any one network. A plan takes a few KiB, and up to 32 KiB of scratch.
-_KEPT_PLANS = 256
-_SWITCHES = (
-    "*, bool deterministic, bool allow_tf32, bool widen_float16, str route, int chunk_bytes, "
-    "int pass_images"
-)
-_Key = tuple[Any, ...]
-_PLAIN_TYPES = {type(None), bool, int, float, tuple}
+# More than any one network has: of sizes, and of plans for one size. A plan takes a few KiB.
+_KEPT_SIZES, _KEPT_ALIKE = 256, 8
 _PLANS_RESULTS = "(str, int, int)"
 
 
@@ -36,8 +32,10 @@ class Kernels:
         self._library = header.Library(path)
         if not self._library.deformkit_has_cuda():
             note_failure("cuda", f"{path.name} was built without CUDA")
-        self._plans: dict[_Key, Plan] = {}
+        # By operator and sizes. A run takes its plan out, so that no other thread can have it.
+        self._plans: dict[tuple[Any, ...], list[Plan]] = {}
         self._isa = c_char_p()
+        self._read_isa = partial(self._library.deformkit_default_cpu_isa, byref(self._isa))
         # A second pool would fight PyTorch's. Where that is out of reach, a run starts threads.
         self._openmp = (c_void_p * 3)(*(cast(f, c_void_p) for f in openmp_entry_points()))
         for schema, kernel in (
@@ -58,7 +56,8 @@ class Kernels:
 
         plans = partial(self._explain, operator)
         registry.impl(define(f"_{name}_plans_cpu", name, results=_PLANS_RESULTS), plans, "CPU")
-        switches = f", {_SWITCHES}"
+        fields = Switches.__annotations__.items()
+        switches = ", *" + "".join(f", {kind.__name__} {field}" for field, kind in fields)
         registry.impl(define(f"_{name}_plans_cuda", name, switches, _PLANS_RESULTS), plans, "CUDA")
         for each, is_backward in ((name, False), (f"{name}_backward", True)):
             registry.impl(each, partial(self._run_on_cpu, operator, is_backward), "CPU")
@@ -66,7 +65,7 @@ class Kernels:
             registry.impl(define(f"_{each}_cuda", each, switches), on_gpu, "CUDA")
 
     def _cpu_isa(self) -> Any:
-        if status := self._library.deformkit_default_cpu_isa(byref(self._isa)):
+        if status := self._read_isa():
             self._library.check(status)
         return self._isa.value
 
@@ -107,59 +106,62 @@ class Kernels:
         text = b"forward: %s\nbackward: %s" % (forward.info.explanation, backward.info.explanation)
         return text.decode(), forward.info.workspace_bytes, backward.info.workspace_bytes
 
-    # A run takes its plan out of the cache, so no other thread can have it, and puts it back last.
+    def _take(
+        self, operator: Operator, is_backward: bool, given: Any, *place: Any, **switches: Any
+    ) -> tuple[Plan, list[Plan]]:
+        """A kept or a new plan, and the list that it goes back to."""
+        sizes = (getattr(given[at], "shape", None) for at in (0, is_backward + 2))
+        key, facts = (operator, is_backward, *sizes), [place, switches, *map(_facts, given)]
+        plans = self._plans[key] = self._plans.pop(key, [])
+        del plans[:-_KEPT_ALIKE]
+        if len(self._plans) > _KEPT_SIZES:
+            self._plans.pop(list(self._plans)[0], None)  # noqa: RUF015 (`list` is atomic)
+        for plan in plans:
+            if plan.facts == facts:
+                with suppress(ValueError):  # Another thread was quicker.
+                    plans.remove(plan)
+                    return plan, plans
+        plan = self._plan(operator, is_backward, given, **switches)
+        plan.facts = facts
+        return plan, plans
 
     def _run_on_cpu(self, operator: Operator, is_backward: bool, *given: Any) -> Any:
-        outline = self._outline(operator, is_backward, given)
-        key = (outline, *_describe(given))
-        # The latest plan of an outline is kept under that, where `shortcut` finds it.
-        plan = self._plans.pop(outline, None)
-        if plan is None or plan.key != key:
-            if plan is not None:
-                self._keep(plan.key, plan)
-            plan = self._plans.pop(key, None) or self._plan(operator, is_backward, given)
-            plan.key = key
-        if plan.guard is None and not HAS_STABLE_ABI:
-            plan.guard = tensor_guard(plan.tensors_of(given))
+        cpu = torch.get_num_threads(), self._cpu_isa()
+        plan, plans = self._take(operator, is_backward, given, cpu)
+        if plan.pattern is None and not HAS_STABLE_ABI:
+            plan.pattern = _pattern(cpu, given)
         results = plan.run(given)
-        self._keep(outline, plan)
+        plans.append(plan)
         return results
 
     def shortcut(self, operator: Operator, is_backward: bool, given: Sequence[Any]) -> Any:
         """Runs a kept plan in half the time that the dispatcher takes to, or else returns None."""
-        if type(given[0]) is not Tensor or not given[0].is_cpu or is_watched():
+        if type(first := given[0]) is not Tensor or not first.is_cpu or is_watched():
             return None
         try:
-            plan = self._plans.pop(outline := self._outline(operator, is_backward, given))
-        except (AttributeError, LookupError, RuntimeError, TypeError):
+            plans = self._plans[operator, is_backward, first.shape, given[is_backward + 2].shape]
+            present_cpu = torch.get_num_threads(), self._read_isa() or self._isa.value
+            for plan in plans:
+                if pattern := plan.pattern:
+                    cpu, options_of, options, tensors_of, guard = pattern
+                    if cpu == present_cpu and options == options_of(given):
+                        if guard(*tensors_of(given)):
+                            break
+                        plan.pattern = None
+            else:
+                return None
+            plans.remove(plan)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             return None  # The call is new, or has a fault that the kernel will name.
-        results = None
-        if plan.guard is not None and plan.guard(*plan.tensors_of(given)):
-            results = plan.run(given)
-        else:
-            plan.guard = None
-        self._plans[outline] = plan
+        results = plan.run(given)
+        plans.append(plan)
         return results
-
-    def _outline(self, operator: Operator, is_backward: bool, given: Sequence[Any]) -> _Key:
-        """All that a plan depends on, but for the tensors' layouts, which are slow to read."""
-        count, weight = is_backward + len(operator.tensor_names), given[is_backward + 2]
-        return (
-            operator,
-            torch.get_num_threads(),
-            self._cpu_isa(),
-            weight if weight is None else weight.shape,
-            given[0] if given[0] is None else given[0].shape,
-            *map(type, given[:count]),
-            *_describe(given[count:]),
-        )
 
     def _run_on_gpu(
         self, operator: Operator, is_backward: bool, *given: Any, **switches: Any
     ) -> Any:
         places = [(t.device, t.data_ptr() % 16) for t in given if isinstance(t, Tensor)]
-        key = (operator, *switches.items(), *places, *_describe(given))
-        plan = self._plans.pop(key, None) or self._plan(operator, is_backward, given, **switches)
+        plan, plans = self._take(operator, is_backward, given, places, **switches)
         plan.resources.stream = torch.cuda.current_stream(given[0].device).cuda_stream
         shapes = given[is_backward + len(operator.tensor_names)]
         if isinstance(shapes, Tensor) and not shapes.is_cpu:
@@ -176,32 +178,29 @@ class Kernels:
             raise
         finally:
             plan.resources.multiply = header.Multiply()
-        self._keep(key, plan)
+        plans.append(plan)
         return results
 
-    def _keep(self, key: _Key, plan: Plan) -> None:
-        self._plans[key] = plan
-        if len(self._plans) > _KEPT_PLANS:
-            self._plans.pop(list(self._plans)[0], None)  # noqa: RUF015 (`list` is atomic)
+
+def _facts(argument: Any) -> Any:
+    """All that a plan depends on."""
+    if not isinstance(argument, Tensor):
+        return argument
+    if argument.dtype in header.DTYPES or not argument.is_cpu or argument.shape[1:] != (2,):
+        return argument.shape, argument.stride(), argument.dtype
+    # Attention's sizes are part of its plan if the host can read them.
+    check_reach("multi_scale_deform_attn", "spatial_shapes", argument)
+    return argument.dtype, argument.tolist()
 
 
-def _describe(given: Sequence[Any]) -> list[Any]:
-    """All that a plan depends on, in a form that can be a key."""
-    facts: list[Any] = []
-    for argument in given:
-        if (kind := type(argument)) is list:
-            facts.append(tuple(argument))
-        elif kind in _PLAIN_TYPES:
-            facts.append(argument)
-        elif (dtype := argument.dtype) in header.DTYPES or not argument.is_cpu:
-            facts += argument.shape, argument.stride(), dtype
-        elif argument.shape[1:] == (2,):
-            # Attention's sizes are part of its plan if the host can read them.
-            check_reach("multi_scale_deform_attn", "spatial_shapes", argument)
-            facts += dtype, str(argument.tolist())
-        else:
-            facts.append(object())  # No call with such a tensor is valid.
-    return facts
+def _pattern(cpu: Any, given: Sequence[Any]) -> tuple[Any, ...]:
+    """How `shortcut` knows a call like this one, which has reached the kernel as it is."""
+    tensors = [at for at, argument in enumerate(given) if isinstance(argument, Tensor)]
+    tensors_of, last = itemgetter(*tensors), tensors[-1]
+    options_of: Any = itemgetter(*(at for at in range(len(given)) if at not in tensors))
+    if given[last].dtype not in header.DTYPES:
+        options_of = lambda given: [*map(_facts, given[last:])]  # noqa: E731
+    return cpu, options_of, options_of(given), tensors_of, tensor_guard(tensors_of(given))
 
 
 def _multiply(

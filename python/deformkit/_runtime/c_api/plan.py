@@ -1,12 +1,10 @@
 """A checked and planned call, which then runs on any tensors of the same sizes and strides."""
 
 import math
-import sys
 import weakref
-from collections.abc import Callable, Sequence
-from ctypes import CDLL, addressof, byref, c_size_t, c_void_p, create_string_buffer, pointer
-from functools import cached_property
-from operator import itemgetter
+from collections.abc import Sequence
+from ctypes import addressof, byref, c_size_t, c_void_p, create_string_buffer, pointer
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,14 +15,12 @@ from deformkit._runtime.checks import check_reach, shape_text
 from deformkit._runtime.layout import Layout
 from deformkit._runtime.operator import Operator
 
-# A plan keeps this much scratch, as a small layer would feel the allocator.
-_KEPT_BYTES = 32 << 10
-_LARGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = 14
-_BATCH_ADVICE = "Use a smaller batch or a smaller input."
+# Small layers share scratch of this size, as they would feel the allocator. A run takes one out.
+_SHARED_BYTES = 1 << 20
+_shared_scratch: list[Any] = []
 _SCRATCH_ADVICE = (
-    "Scratch grows with one image and with the weight, not with the batch: use a smaller input, or "
-    "free other memory."
+    ". Scratch grows with one image and with the weight, not with the batch: use a smaller input, "
+    "or free other memory."
 )
 
 
@@ -50,41 +46,13 @@ def pointers(views: Sequence[Any]) -> Any:
     return header.Tensors(*(view and pointer(view) for view in views))
 
 
-class _Allocation:
-    """How to make a result, or scratch."""
-
-    def __init__(
-        self, op: str, purpose: str, layout: Layout, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self._op, self._purpose, self._dtype, self._device = op, purpose, dtype, device
-        self.sizes, self.strides = tuple(layout.sizes), layout.strides()
-        self._bytes = math.prod(self.sizes) * dtype.itemsize
-
-    @cached_property
-    def _model(self) -> Tensor:
-        """It stands for two keywords, which are slow to parse."""
-        return torch.empty(0, dtype=self._dtype, device=self._device)
-
-    def make(self) -> Tensor:
-        try:
-            tensor = self._model.new_empty_strided(self.sizes, self.strides)
-        except RuntimeError as error:
-            if not self._model.is_cpu:
-                raise
-            what = f"{self._purpose}, of shape {shape_text(self.sizes)}. {_BATCH_ADVICE}"
-            raise RuntimeError(
-                f"{self._op}: out of memory on cpu: could not allocate {-(-self._bytes >> 20)} MiB "
-                f"for {f'scratch. {_SCRATCH_ADVICE}' if self._purpose == 'scratch' else what}"
-            ) from error
-        # src/torch/results.cpp has the reason.
-        if self._bytes >= 2 * _LARGE_PAGE and tensor.is_cpu and sys.platform == "linux":
-            skipped = -tensor.data_ptr() % _LARGE_PAGE
-            length = (self._bytes - skipped) // _LARGE_PAGE * _LARGE_PAGE
-            _LIBC.madvise(c_void_p(tensor.data_ptr() + skipped), c_size_t(length), _MADV_HUGEPAGE)
-        return tensor
-
-
-_LIBC: Any = CDLL(None) if sys.platform == "linux" else None
+def _make_large(library: header.Library, make: Any, size: int, failure: str) -> Tensor:
+    try:
+        tensor: Tensor = make()
+    except RuntimeError as error:
+        raise RuntimeError(failure) from error
+    library.deformkit_prefer_large_pages(c_void_p(tensor.data_ptr()), c_size_t(size))
+    return tensor
 
 
 class Plan:
@@ -107,11 +75,10 @@ class Plan:
             purposes, names = [f"grad_{name}" for name in names], ["grad_output", *names]
         else:
             layouts, arguments, purposes = [operator.check(*given)], given, ["the output"]
-        self._is_backward, place = is_backward, arguments[0].device
-        self.key: Any = None
-        self.tensors_of = itemgetter(*(i for i, t in enumerate(given) if isinstance(t, Tensor)))
-        # It is made of tensors that reached the kernel, so their like need no dispatcher.
-        self.guard: Callable[..., bool] | None = None
+        self._is_backward, self._place = is_backward, arguments[0].device
+        # What `Kernels` finds the plan by.
+        self.facts: Any = None
+        self.pattern: Any = None
 
         # For each tensor that is given: its index and name, its view, and the elements it spans.
         views: list[Any] = [
@@ -127,16 +94,15 @@ class Plan:
                 self._given.append((index, names[index], view, span, tensor.element_size()))
 
         # A gradient that is not wanted has no view, and no elements.
-        self._results: list[tuple[_Allocation, header.DLTensor | None]] = []
-        for purpose, layout, model in zip(purposes, layouts, arguments, strict=False):
-            dtype = (model if layout else arguments[0]).dtype
-            result = _Allocation(name, purpose, layout or Layout([0]), dtype, place)
-            self._results.append(
-                (result, layout and self._view(result.sizes, result.strides, dtype))
-            )
-
+        dtypes = [
+            (t if each else arguments[0]).dtype for each, t in zip(layouts, arguments, strict=False)
+        ]
+        result_views = [
+            layout and self._view(layout.sizes, layout.strides(), dtype)
+            for layout, dtype in zip(layouts, dtypes, strict=True)
+        ]
         inputs = pointers(views[1:] if is_backward else views)  # The first is then grad_output.
-        results = pointers([view for _, view in self._results])
+        results = pointers(result_views)
         family, options = family_and_options(name, arguments[len(operator.tensor_names) :])
         handle, self.info, self.resources = c_void_p(), header.PlanInfo(), header.Resources()
         make_plan = getattr(library, f"deformkit_plan_{family}")
@@ -146,16 +112,26 @@ class Plan:
         library.check(library.deformkit_plan_describe(handle, byref(self.info)))
 
         outputs = (byref(views[0]), results) if is_backward else (results[0],)
-        self._c_arguments = (handle, inputs, *outputs, byref(self.resources))
+        run = library.deformkit_backward if is_backward else library.deformkit_forward
+        self._run = partial(run, handle, inputs, *outputs, byref(self.resources))
         size = self.resources.workspace_bytes = self.info.workspace_bytes
-        self._scratch: _Allocation | None = _Allocation(
-            name, "scratch", Layout([size]), torch.uint8, place
-        )
+        makers = map(self._maker, purposes, [each or Layout([0]) for each in layouts], dtypes)
+        self._results = list(zip(makers, result_views, strict=True))
+        self._make_scratch = self._maker("scratch", Layout([size]), torch.uint8)
+        self._shares_scratch = size <= _SHARED_BYTES and device[0] == header.CPU
         # The scratch of the run in progress, for the matrix product.
         self.workspace: Any = None
-        if size <= _KEPT_BYTES and device[0] == header.CPU:
-            self._kept, self._scratch = create_string_buffer(size), None
-            self.resources.workspace = addressof(self._kept)
+
+    def _maker(self, purpose: str, layout: Layout, dtype: torch.dtype) -> Any:
+        # An empty tensor stands for two keywords, which are slow to parse.
+        model = torch.empty(0, dtype=dtype, device=self._place)
+        make = partial(model.new_empty_strided, tuple(layout.sizes), layout.strides())
+        if (size := math.prod(layout.sizes) * dtype.itemsize) <= _SHARED_BYTES or not model.is_cpu:
+            return make
+        advice = f", of shape {shape_text(layout.sizes)}. Use a smaller batch or a smaller input."
+        purpose += _SCRATCH_ADVICE if purpose == "scratch" else advice
+        failure = f"out of memory on cpu: could not allocate {-(-size >> 20)} MiB for {purpose}"
+        return partial(_make_large, self._library, make, size, f"{self._name}: {failure}")
 
     def _view(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
         layout = header.integers(sizes), header.integers(strides)
@@ -169,18 +145,22 @@ class Plan:
                 check_reach(self._name, name, tensor)
             view.data = tensor.data_ptr()
         results = []
-        for allocation, result_view in self._results:
-            results.append(result := allocation.make())
-            if result_view is not None:
-                result_view.data = result.data_ptr()
-        if self._scratch is not None:
-            self.workspace = self._scratch.make()
-            self.resources.workspace = self.workspace.data_ptr()
-        if self._is_backward:
-            status = self._library.deformkit_backward(*self._c_arguments)
+        for make, view in self._results:
+            results.append(result := make())
+            if view is not None:
+                view.data = result.data_ptr()
+        if self._shares_scratch:
+            try:
+                scratch = _shared_scratch.pop()
+            except IndexError:
+                scratch = create_string_buffer(_SHARED_BYTES)
+            self.resources.workspace = addressof(scratch)
+            status = self._run()
+            _shared_scratch.append(scratch)
         else:
-            status = self._library.deformkit_forward(*self._c_arguments)
-        self.workspace = None
+            self.workspace = self._make_scratch()
+            self.resources.workspace = self.workspace.data_ptr()
+            status, self.workspace = self._run(), None
         if status != 0:
             self._library.check(status)
-        return tuple(results) if self._is_backward else results[0]
+        return tuple(results) if self._is_backward else result
