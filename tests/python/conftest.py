@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.portable_path import force_portable
-from deformkit._torch_version import DYNAMO_ONNX
-from older_torch import lacks, skip_without, with_todays_defaults
+from deformkit._torch_version import DYNAMO_ONNX, VERSION
+from older_torch import skip_without, with_todays_defaults
 
 PORTABLE_PATH = "portable-path"
 
@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::deformkit.FallbackWarning")
     config.addinivalue_line("markers", "needs(feature): one that docs/install.md lists")
-    if lacks(DYNAMO_ONNX):
+    if VERSION < (2, 9):
         torch.onnx.export = with_todays_defaults(torch.onnx.export)
 
 

@@ -26,11 +26,11 @@ def skip_without(feature):
 
 
 def with_todays_defaults(export):
-    """Gives `torch.onnx.export` the keyword `dynamo`, and the latest opset that the tests use."""
+    """Gives `torch.onnx.export` the exporter and the opset of 2.9, as far as it has them."""
     has_keyword = "dynamo" in inspect.signature(export).parameters
-    opset = min(20, torch.onnx._constants.ONNX_MAX_OPSET)
+    has_dynamo, opset = not lacks(DYNAMO_ONNX), min(20, torch.onnx._constants.ONNX_MAX_OPSET)
 
-    def call(*arguments, dynamo=False, opset_version=opset, **options):
+    def call(*arguments, dynamo=has_dynamo, opset_version=opset, **options):
         if opset_version > opset:
             skip_without(OPSET_20 if opset_version == 20 else DYNAMO_ONNX)
         options |= {"dynamo": dynamo} if has_keyword else {}

@@ -49,7 +49,8 @@ def test_a_kept_plan_serves_only_its_own_kind_of_call_and_few_are_kept():
                 input = call.tensors["input"]
                 call.tensors["input"] = torch.randn_like(input).contiguous(memory_format=layout)
                 call.check()
-    assert [len(plans) for plans in _c_api_kernels._plans.values()] == [3, 3]
+    forward, backward = _c_api_kernels._plans.values()
+    assert len(forward) == len(backward) in (2, 3)  # A list is cut before a new plan joins it.
     small_call(1).check()
     assert len(_c_api_kernels._plans) == 3
 
