@@ -8,9 +8,6 @@ namespace {
 // the multiply even when they come from L3.
 constexpr int64_t kEfficientTile = 48;
 
-// Keeps a tile's sums small enough for the tile to be tall.
-constexpr int64_t kMostPartOutputs = 768;
-
 // A list of this many samples and their origins stays in L1.
 constexpr int64_t kMostListedSamples = 512;
 
@@ -28,10 +25,10 @@ void split_channels(ForwardPlan& plan) {
   plan.part_slices = unit * ceil_div(units, ceil_div(units, part_units));
   if (plan.channels.across_groups()) return;
 
-  // Each part of the outputs samples the input again, so there are as few as will do.
+  // Each part of the outputs samples the input again, so there are as few as leave the tile tall.
   const int64_t microtiles = ceil_div(plan.part_outputs, plan.microtile_lanes);
   int64_t parts = larger(ceil_div(wanted_parts, plan.slice_parts()),
-                         ceil_div(plan.part_outputs, kMostPartOutputs));
+                         ceil_div(plan.part_outputs, planning::streams_weights(plan) ? 320 : 768));
   if (parts == 1) return;
   plan.part_outputs = ceil_div(microtiles, smaller(parts, microtiles)) * plan.microtile_lanes;
 }

@@ -52,6 +52,11 @@ inline int64_t padded_pixels(const ConvShape& shape) {
   return round_up(larger(batch_pixels(shape), 1), kPixelAlignment);
 }
 
+// Whether every tile of a forward pass reads the weights from beyond L2. Only AVX2 is tuned for it.
+inline bool streams_weights(const ConvPlan& plan) {
+  return plan.pass == Pass::kForward && plan.prefetches_weights && plan.machine.isa == Isa::kAvx2;
+}
+
 // Rows a power of two apart fall into the same few cache sets; an odd number of lines avoids that.
 int64_t padded_stride(const ConvPlan& plan, int64_t elements);
 

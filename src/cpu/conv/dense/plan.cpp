@@ -34,8 +34,8 @@ void size_tile(ConvPlan& plan, int64_t most_pixels) {
   const bool forward = plan.pass == Pass::kForward;
   int64_t depth = forward ? plan.depth_block : kBackwardPanelDepth;
   // A tall tile uses each weight more often, and reads longer runs of the offsets. Taller still
-  // measured faster only where the product is so narrow that a tile's set-up counts.
-  int64_t pixels = (plan.tile_outputs <= plan.lanes ? 4 : 2) * kTileUnit;
+  // measured faster only where a narrow product makes a tile's set-up count, or weights stream.
+  int64_t pixels = (plan.tile_outputs <= plan.lanes || streams_weights(plan) ? 4 : 2) * kTileUnit;
   if (const int64_t blocks = whole_blocks(plan, plan.channels.slice(0).block_at(0, 0).width)) {
     // A shallower panel has room for more pixels.
     pixels = larger(pixels, (forward ? 288 : 216) * 2 * kTileUnit / blocks);

@@ -217,16 +217,14 @@ void forward(const ForwardJob& job, const ForwardTask& task, int worker) {
           const Real* plane = plane_of(plan, planes, block.column);
           with_rank_and_width<kWidestPixelBlock>(
               plan.shape.rank, block.width, [&](auto rank, auto width) {
-                constexpr int kRank = decltype(rank)::value;
-                constexpr int kWidth = decltype(width)::value;
-                work.template for_each_batch<false, kRank>(
-                    offset_group, taps,
-                    [&](const auto& batch, const TapSamples<Real>& samples, int64_t tap,
-                        int64_t first) {
-                      PixelSampler<Real, kRank, kWidth>::blend(
-                          plan.staged, plane, batch, samples.pixels,
-                          {work.panel.at(row + tap * kWidth, first), work.panel.row_stride});
-                    });
+                using Plane = PixelSampler<Real, decltype(rank)::value, decltype(width)::value>;
+                const auto fill = [&](auto& batch, auto& samples, int64_t tap, int64_t first) {
+                  Plane::blend(
+                      plan.staged, plane, batch, samples.pixels,
+                      {work.panel.at(row + tap * block.width, first), work.panel.row_stride});
+                };
+                work.template for_each_batch<false, decltype(rank)::value>(offset_group, taps,
+                                                                           fill);
               });
         },
         [&](const PanelRange& range) {
