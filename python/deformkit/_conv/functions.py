@@ -54,7 +54,7 @@ def _operator(rank: int) -> Operator:
 
 # Each is an `Entry` of _runtime/entry.py, and takes the arguments of its operator in
 # _runtime/schemas.txt: `mask` follows `bias` there, and `padding` has all begins, then all ends.
-call_conv1d, call_conv2d, call_conv3d = (register(_operator(rank)) for rank in (1, 2, 3))
+CONV1D, CONV2D, CONV3D = (register(_operator(rank)) for rank in (1, 2, 3))
 
 
 def deform_conv1d(
@@ -90,7 +90,7 @@ def deform_conv1d(
             input, offset, weight, bias, mask, *options, edge_gradient
         )
     else:
-        return call_conv1d(input, offset, weight, bias, mask, *options, edge_gradient)
+        return CONV1D.call((input, offset, weight, bias, mask, *options, edge_gradient))
 
 
 def deform_conv2d(
@@ -139,7 +139,7 @@ def deform_conv2d(
             input, offset, weight, bias, mask, *options, edge_gradient
         )
     else:
-        return call_conv2d(input, offset, weight, bias, mask, *options, edge_gradient)
+        return CONV2D.call((input, offset, weight, bias, mask, *options, edge_gradient))
 
 
 def deform_conv3d(
@@ -176,4 +176,4 @@ def deform_conv3d(
             input, offset, weight, bias, mask, *options, edge_gradient
         )
     else:
-        return call_conv3d(input, offset, weight, bias, mask, *options, edge_gradient)
+        return CONV3D.call((input, offset, weight, bias, mask, *options, edge_gradient))

@@ -45,7 +45,7 @@ def _backward_passes(output_mask: Sequence[bool]) -> int:
     return value + (coordinates or weights)
 
 
-_call_aggregate = register(
+_aggregate = register(
     Operator(
         name=AGGREGATE,
         batched=("input", "offset", "mask"),
@@ -63,7 +63,7 @@ _call_aggregate = register(
 
 # The levels come as a tensor or as a flat list. Turning either into the other would cost a GPU a
 # synchronisation, and a compiled program its dynamic sizes.
-_call_attention = register(
+_attention = register(
     Operator(
         name=ATTENTION,
         batched=("value", "sampling_locations", "attention_weights"),
@@ -154,7 +154,7 @@ def deform_aggregate2d(
         )
     else:
         scalars = _scalar_options(groups, offset_scale)
-        return _call_aggregate(input, offset, mask, *geometry, *scalars, *map(bool, flags))
+        return _aggregate.call((input, offset, mask, *geometry, *scalars, *map(bool, flags)))
 
 
 def _from_list(shapes: Any) -> tuple[Tensor | None, list[int]]:
@@ -233,4 +233,4 @@ def multi_scale_deform_attn(
             *tensors, shapes, sizes, edge_gradient
         )
     else:
-        return _call_attention(*tensors, shapes, sizes, edge_gradient)
+        return _attention.call((*tensors, shapes, sizes, edge_gradient))

@@ -1,5 +1,6 @@
 """Turns the public functions' options into the operators' lists, in TorchScript too."""
 
+import functools
 from operator import index
 from typing import Any, List, Tuple, Union
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from deformkit._runtime.checks import ArgumentError, fail
 from deformkit._runtime.internals import is_scripting, script_isinstance
+from deformkit._torch_version import is_dynamo_compiling
 
 # TorchScript knows neither Sequence nor tuples of open length.
 PerAxis = Union[int, Tuple[int], Tuple[int, int], Tuple[int, int, int], List[int]]
@@ -72,13 +74,19 @@ def named_padding(
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
+@functools.lru_cache
+def _on_every_axis(rank: int, stride: int, padding: int, dilation: int) -> Any:
+    """A small layer would feel the making of these lists. Nobody changes them."""
+    return [stride] * rank, [padding] * (2 * rank), [dilation] * rank
+
+
 def conv_options(
     op: str, rank: int, weight: Tensor, stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> tuple[list[int], list[int], list[int]]:
     # A shortcut for calls with integers. TorchScript cannot take it, and skips only a whole `if`.
     if not is_scripting():  # noqa: SIM102
-        if type(stride) is int and type(padding) is int and type(dilation) is int:
-            return [stride] * rank, [padding] * (2 * rank), [dilation] * rank
+        if not is_dynamo_compiling() and type(stride) is type(padding) is type(dilation) is int:
+            return _on_every_axis(rank, stride, padding, dilation)
     strides = per_axis(op, "stride", stride, rank)
     dilations = per_axis(op, "dilation", dilation, rank)
     if isinstance(padding, str):

@@ -67,7 +67,7 @@ class AutogradKernels:
             f"{name}Gradient", second, self._second_gradients
         )
 
-    def forward(self, *arguments: Any) -> Any:
+    def forward(self, arguments: tuple[Any, ...]) -> Any:
         """The forward operator's kernel."""
         operator, count = self._operator, self._count
         # A program that was exported earlier meets the ONNX exporter here, as it is retraced.

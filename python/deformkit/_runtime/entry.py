@@ -21,10 +21,11 @@ _MACHINE_FAULTS = re.compile("out of memory|shared memory|CUDA error|could not m
 class Entry:
     """What a public function calls outside TorchScript, with the operator's arguments."""
 
-    def __init__(self, operator: Operator, autograd_kernel: Callable[..., Tensor]) -> None:
+    def __init__(self, operator: Operator, autograd_kernel: Callable[[Any], Tensor]) -> None:
         self._operator, self._autograd_kernel = operator, autograd_kernel
 
-    def __call__(self, *arguments: Any) -> Any:
+    def call(self, arguments: tuple[Any, ...]) -> Any:
+        """They stay in one tuple, as a small layer would feel each unpacking."""
         operator = self._operator
         if is_dynamo_compiling():
             if (form := form_being_written()) is None:
@@ -37,7 +38,7 @@ class Entry:
             if not getattr(arguments[0], "is_cpu", False) or is_autocasting() or is_in_torch_func():
                 return operator.forward_op(*arguments)
             # The dispatcher would go straight to this kernel, so calling it here saves that time.
-            return self._autograd_kernel(*arguments)
+            return self._autograd_kernel(arguments)
         except RuntimeError as error:
             if not isinstance(error, ArgumentError) and not _MACHINE_FAULTS.search(str(error)):
                 self._raise_argument_error(arguments, str(error))

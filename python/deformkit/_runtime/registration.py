@@ -49,11 +49,11 @@ def register(operator: Operator) -> Entry:
     """Registers all of an operator's Python kernels, and returns its `Entry`."""
     OPERATORS[operator.name] = operator
     if _IS_SECOND_COPY:
-        return Entry(operator, operator.forward_op)
+        return Entry(operator, lambda arguments: operator.forward_op(*arguments))
     forward, backward = operator.forward_op, operator.backward_op
 
     autograd = AutogradKernels(operator, _c_api_kernels.shortcut if _c_api_kernels else None)
-    LIBRARY.impl(forward, autograd.forward, "Autograd")
+    LIBRARY.impl(forward, lambda *arguments: autograd.forward(arguments), "Autograd")
     LIBRARY.impl(backward, autograd.backward, "Autograd")
     # A kernel for a device's own key takes precedence over these.
     any_device = "CompositeExplicitAutograd"

@@ -5,7 +5,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from deformkit._conv.functions import call_conv2d
+from deformkit._conv.functions import CONV2D
 from deformkit._runtime.arguments import PerAxis, conv_options
 from deformkit._runtime.checks import fail, plain_sizes, shape_text
 from deformkit._runtime.geometry import output_size
@@ -63,7 +63,8 @@ def _call_eagerly(
             size = output_size(input.shape[2:], (weight.shape[2:], *options))
             offset = fit_oversized(op, "offset", offset, size)
             mask = fit_oversized(op, "mask", mask, size)
-    return call_without_autocast(call_conv2d, input, offset, weight, bias, mask, *options, False)
+    arguments = (input, offset, weight, bias, mask, *options, False)
+    return call_without_autocast(lambda *given: CONV2D.call(given), *arguments)
 
 
 def convolve(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit._conv.functions import call_conv2d
+from deformkit._conv.functions import CONV2D
 from deformkit._conv.onnx import recover_channels, traced_node_2d
 from deformkit._runtime.checks import surely
 from deformkit._runtime.cuda import has_working_kernels
@@ -59,7 +59,7 @@ def _our_arguments(
 
 
 def _forward(*arguments: Any) -> Tensor:
-    return call_conv2d(*_our_arguments(*arguments)).contiguous()
+    return CONV2D.call(_our_arguments(*arguments)).contiguous()
 
 
 def _forward_under_autocast(
