@@ -85,7 +85,9 @@ def _scalar_options(groups: Any, offset_scale: Any) -> tuple[int, float]:
         count = index(groups)
     except TypeError:
         fail(AGGREGATE, f"groups must be an integer but is {groups!r}. Check the arguments' order.")
-    if isinstance(offset_scale, (Tensor, str)) or not hasattr(offset_scale, "__float__"):
+    # PyTorch 2.8's compiler cannot ask a symbolic float for an attribute.
+    is_number = isinstance(offset_scale, float) or hasattr(offset_scale, "__float__")
+    if isinstance(offset_scale, (Tensor, str)) or not is_number:
         fail(
             AGGREGATE,
             f"offset_scale must be a number but is of type {type(offset_scale).__name__}. It has "

@@ -182,7 +182,7 @@ def _replace_kernels(namespace):
 
 def _load_library(load, path):
     load(path)
-    if "torchvision" in Path(path).parts:
+    if "torchvision" in Path(path).parts and Path(path).name.startswith("_C"):
         _replace_kernels("torchvision")
 
 

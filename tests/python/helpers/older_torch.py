@@ -25,6 +25,11 @@ def skip_without(feature):
         pytest.skip(f"{feature} needs PyTorch 2.{FIRST_RELEASES[feature][1]}")
 
 
+def call_cuda_kernel(op, *arguments, **options):
+    """Whatever the tensors' device. `redispatch` would do it from 2.4 on."""
+    return op._op_dk(torch._C.DispatchKey.CUDA, *arguments, **options)
+
+
 def with_todays_defaults(export):
     """Gives `torch.onnx.export` the exporter and the opset of 2.9, as far as it has them."""
     has_keyword = "dynamo" in inspect.signature(export).parameters

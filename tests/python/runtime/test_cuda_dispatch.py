@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import deformkit
 import gather_cases
@@ -15,6 +15,7 @@ from conv_cases import NAMES, make_call
 from deformkit._runtime import cuda, library
 from deformkit._runtime.library import FallbackWarning
 from deformkit._runtime.operator import OPERATORS
+from older_torch import call_cuda_kernel
 from support import DTYPES, ROOT, OperatorLog, run_python
 
 CPU = torch.device("cpu")
@@ -287,15 +288,18 @@ def test_the_switches_follow_every_spelling_of_pytorchs():
     code = """
         import os, torch
         from deformkit._runtime.cuda import switches
+        from deformkit._torch_version import VERSION
 
         matmul = torch.backends.cuda.matmul
         assert switches()[:2] == (False, False)
-        torch.backends.fp32_precision = "tf32"
-        assert switches()[:2] == (False, True)
-        matmul.fp32_precision = "ieee"
+        if VERSION >= (2, 9):
+            torch.backends.fp32_precision = "tf32"
+            assert switches()[:2] == (False, True)
+            matmul.fp32_precision = "ieee"
         torch.use_deterministic_algorithms(True)
         assert switches()[:2] == (True, False)
-        torch.backends.fp32_precision = "none"
+        if VERSION >= (2, 9):
+            torch.backends.fp32_precision = "none"
         for precision, tf32 in (("high", True), ("highest", False), ("medium", True)):
             torch.set_float32_matmul_precision(precision)
             assert switches()[:2] == (True, tf32), precision
@@ -305,8 +309,9 @@ def test_the_switches_follow_every_spelling_of_pytorchs():
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         assert not switches().allow_tf32
         assert not switches().widen_float16
-        matmul.allow_fp16_accumulation = True
-        assert switches().widen_float16
+        if VERSION >= (2, 7):
+            matmul.allow_fp16_accumulation = True
+            assert switches().widen_float16
     """
     run_python(code)
 
@@ -323,12 +328,13 @@ def test_an_environment_variable_forces_a_route(monkeypatch):
 
 
 @needs_cuda_pytorch
-def test_explain_describes_a_cuda_call(gpu):
+def test_explain_describes_a_cuda_call(gpu, monkeypatch):
     call = make_call()
-    with FakeTensorMode():
-        input, offset, weight = (
-            torch.empty(call.tensors[name].shape, device="cuda") for name in NAMES[:3]
-        )
+    # An old PyTorch wants a driver for torch.empty(device="cuda"), even under this mode.
+    monkeypatch.setattr(cuda, "obstacle", lambda device: None)
+    mode, on_meta = FakeTensorMode(), [call.tensors[name].to("meta") for name in NAMES[:3]]
+    input, offset, weight = (FakeTensor(mode, t, torch.device("cuda", 0)) for t in on_meta)
+    with mode:
         text = deformkit.explain(input, offset, weight, padding=1)
     assert text == f"a plan for {cuda.Switches()}"
 
@@ -339,11 +345,12 @@ def test_the_dispatcher_sends_cuda_tensors_here(gpu, name):
     gpu.obstacle = "of a planted obstacle"
     operator = OPERATORS[name]
     example = next(iter(operator.examples(functools.partial(torch.ones, dtype=torch.float64))))
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     with warnings.catch_warnings():
         warnings.simplefilter("error", FallbackWarning)
         with pytest.raises(FallbackWarning, match=gpu.obstacle):
-            operator.forward_op.redispatch(keys, *example)
+            call_cuda_kernel(operator.forward_op, *example)
         wanted = [True] * len(operator.tensor_names)
         with pytest.raises(FallbackWarning, match=gpu.obstacle):
-            operator.backward_op.redispatch(keys, operator.empty_output(*example), *example, wanted)
+            call_cuda_kernel(
+                operator.backward_op, operator.empty_output(*example), *example, wanted
+            )

@@ -14,11 +14,12 @@ from conv_cases import RANKS, small_call
 from deformkit._runtime.cuda import Switches
 from deformkit._runtime.library import load_failure
 from deformkit._runtime.operator import OPERATORS
+from older_torch import call_cuda_kernel
 from support import run_python
 
 LIBRARIES = [path for folder in deformkit.__path__ for path in Path(folder).glob("*_cuda.so")]
 SWITCHES = Switches()._asdict()
-CUDA_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+NEEDS_THE_BINDING = pytest.mark.needs("linking a LibTorch program")
 
 pytestmark = pytest.mark.skipif(
     not LIBRARIES and os.environ.get("CUDA") != "ON", reason="deformkit was built without CUDA"
@@ -31,6 +32,7 @@ def binutils(*command):
     ).stdout
 
 
+@NEEDS_THE_BINDING
 def test_importing_loads_it_with_every_symbol_resolved():
     assert load_failure("cuda") is None
     assert str(LIBRARIES[0].resolve()) in torch.ops.loaded_libraries
@@ -70,13 +72,14 @@ def test_arguments_reach_its_checks_and_errors_come_back(rank):
     *tensors, stride, padding, _, _ = call.op_arguments
     for op in (forward, plans):
         with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: dilation"):
-            op.redispatch(CUDA_KEY, *tensors, stride, padding, [0] * rank, True, **SWITCHES)
+            call_cuda_kernel(op, *tensors, stride, padding, [0] * rank, True, **SWITCHES)
     with pytest.raises(RuntimeError, match=f"deform_conv{rank}d: grad_output"):
-        backward.redispatch(
-            CUDA_KEY, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, **SWITCHES
+        call_cuda_kernel(
+            backward, call.grad_output[:, 1:], *call.op_arguments, [True] * 5, **SWITCHES
         )
 
 
+@NEEDS_THE_BINDING
 def test_loading_it_gives_the_released_operators_cuda_kernels_which_python_then_replaces():
     code = """
         import sys, warnings
