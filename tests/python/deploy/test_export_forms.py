@@ -112,7 +112,13 @@ def test_another_library_s_layer(form, record):
 @pytest.mark.parametrize("strict", [False, True])
 @NEEDS_EXPORT
 def test_sizes_keep_the_range_that_was_asked_for(form, strict):
-    model, larger = network(), layer_input(2, batch=2, grow=3)
+    class Network(torch.nn.Sequential):
+        """With dynamic sizes, PyTorch 2.9 cannot run its strict export of a bare Sequential."""
+
+        def forward(self, input):
+            return super().forward(input)
+
+    model, larger = Network(*network()), layer_input(2, batch=2, grow=3)
     axes = {
         0: torch.export.Dim("batch"),
         2: torch.export.Dim("height", min=4),

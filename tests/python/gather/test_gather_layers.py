@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from callers import attention
 from compat_support import assert_same, our_operators, randomise, results
 from deformkit import ArgumentError, DeformAggregate2d, MultiScaleDeformAttn
+from deformkit._torch_version import VERSION
 from deformkit.compat.dcnv4 import DCNv4, FlashDeformAttn
 from support import FLOAT16, NEEDS_FLOAT16, OperatorLog, assert_near, jit
 
@@ -217,6 +218,8 @@ def test_export_saved_and_loaded(case):
 def test_a_strided_aggregation_exports_with_named_sizes(options, borders):
     layer, input = randomise(DeformAggregate2d(8, *options)), torch.randn(1, 7, 9, 8)
     axes = {1: torch.export.Dim("height", min=6), 2: torch.export.Dim("width", min=6)}
+    if VERSION == (2, 8):  # It cannot name the width before any stride and linear layer.
+        axes[2] = torch.export.Dim.DYNAMIC
     program = torch.export.export(layer, (torch.randn(1, 12, 14, 8),), dynamic_shapes=[axes])
     found = program.module()(input)
     assert_near(found, aggregation_by_definition(layer.double(), input.double(), borders))
