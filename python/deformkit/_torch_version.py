@@ -33,8 +33,7 @@ Kernel = Callable[..., Any]
 LIBTORCH = "linking a LibTorch program"
 DYNAMO_ONNX = "ONNX export with dynamo=True"
 OPSET_20 = "ONNX opset 20, for 3D convolutions"
-EXPORT_AS = "export_as around torch.export"
-FEATURES = {LIBTORCH: (2, 10), DYNAMO_ONNX: (2, 8), EXPORT_AS: (2, 4), OPSET_20: (2, 4)}
+FEATURES = {LIBTORCH: (2, 10), DYNAMO_ONNX: (2, 8), OPSET_20: (2, 4)}
 
 
 def shortfall(feature: str) -> str | None:
@@ -71,8 +70,6 @@ def is_exporting() -> bool:
     # 2.7 has this function too, but it is false while a strict export traces.
     if VERSION >= (2, 10):
         return torch.compiler.is_exporting()
-    if getattr(torch._guards._TLS, "tracing_context", None) is None:
-        return getattr(torch.compiler, "_is_compiling_flag", False)
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith(("torch.export", "torch._export")) for name in callers)
 
@@ -256,6 +253,15 @@ is_autocasting = torch._C._is_any_autocast_enabled if VERSION >= (2, 4) else _is
 # The tracer knows these functions by identity, so they must be aliases and not wrappers.
 is_compiling = torch.compiler.is_compiling if VERSION >= (2, 3) else torch._utils.is_compiling
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling if VERSION >= (2, 3) else is_compiling
+
+
+def _is_exported_or_overridden(arguments: Sequence[Any]) -> bool:
+    """A non-strict export sets no function mode yet."""
+    return isinstance(arguments[0], STAND_IN_TENSORS) or _has_torch_function(arguments)
+
+
+_has_torch_function = torch.overrides.has_torch_function
+has_torch_function = _is_exported_or_overridden if VERSION == (2, 2) else _has_torch_function
 
 
 def statically_known_true(condition: Any) -> bool:

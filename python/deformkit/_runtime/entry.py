@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from deformkit._runtime.autocast import autocast_arguments
 from deformkit._runtime.checks import ArgumentError
 from deformkit._runtime.export import exported, form_being_written, written_as
 from deformkit._runtime.internals import is_in_torch_func, is_tracer_on
 from deformkit._runtime.operator import Operator
-from deformkit._torch_version import is_autocasting, is_dynamo_compiling
+from deformkit._torch_version import has_torch_function, is_autocasting, is_dynamo_compiling
 
 # All else that the libraries refuse under an operator's name is a fault of the arguments.
 _MACHINE_FAULTS = re.compile("out of memory|shared memory|CUDA error|could not multiply")

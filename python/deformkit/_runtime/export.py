@@ -18,7 +18,7 @@ from deformkit._runtime.internals import (
 )
 from deformkit._runtime.onnx import is_exporting_onnx
 from deformkit._runtime.operator import OPERATORS, Operator
-from deformkit._torch_version import EXPORT_AS, is_exporting, require
+from deformkit._torch_version import is_exporting
 
 Form = Literal["torchvision", "grid_sample"]
 
@@ -74,10 +74,8 @@ def export_as(form: Form) -> contextlib.AbstractContextManager[None]:
 @assume_constant_result
 def form_being_written() -> Form | None:
     """The form that `export_as` has chosen, if a tracer or an exporter is at work."""
-    if (form := _chosen.get()) is not None and is_exporting():
-        require(EXPORT_AS)
-        return form
-    return form if is_tracer_on() or is_exporting_onnx() else None
+    form = _chosen.get()
+    return form if form and (is_tracer_on() or is_exporting_onnx() or is_exporting()) else None
 
 
 def _in_form(operator: Operator, form: Form, arguments: Sequence[Any]) -> Tensor:

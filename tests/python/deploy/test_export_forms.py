@@ -11,14 +11,15 @@ import deformkit
 from conv_cases import layer_input
 from conv_reference import reference_conv
 from deformkit import ArgumentError, export_as
-from deformkit._torch_version import EXPORT_AS
+from deformkit._runtime.export import _chosen as form_being_chosen
+from deformkit._torch_version import VERSION
 from deformkit.compat.mmcv import ModulatedDeformConv2dPack
 from deploy_cases import SERVED, check_network, make_case, network
-from older_torch import lacks
+from older_torch import lacks, skip_without
 from support import OperatorLog, assert_near, jit
 
 FORMS = ["torchvision", "grid_sample"]
-NEEDS_EXPORT = pytest.mark.needs(EXPORT_AS)
+NON_STRICT = "torch.export with strict=False, or of torch.cond"
 NEEDS_DYNAMIC_SIZES = pytest.mark.needs("Dim.DYNAMIC in torch.export")
 both_forms = pytest.mark.parametrize("form", FORMS)
 
@@ -30,22 +31,24 @@ def traced(model, inputs):
 
 
 def exported(model, inputs, **options):
+    if lacks(NON_STRICT) and not options.pop("strict", True):
+        skip_without(NON_STRICT)
+    if form_being_chosen.get() == "torchvision":
+        skip_without("torch.export of torchvision's operator")
     program = torch.export.export(model, inputs, **options)
     targets = " ".join(str(node.target) for node in program.graph.nodes)
     return program.module(), targets.replace(".", "::")
 
 
-both_recorders = pytest.mark.parametrize(
-    "record", [traced, pytest.param(exported, marks=NEEDS_EXPORT)]
-)
+both_recorders = pytest.mark.parametrize("record", [traced, exported])
 
 # A strict export, the default before PyTorch 2.8, puts any model's error into one of its own.
 every_recorder_s_error = pytest.mark.parametrize(
     ("record", "error"),
     [
         (traced, ArgumentError),
-        pytest.param(partial(exported, strict=False), ArgumentError, marks=NEEDS_EXPORT),
-        pytest.param(partial(exported, strict=True), RuntimeError, marks=NEEDS_EXPORT),
+        (partial(exported, strict=False), ArgumentError),
+        (partial(exported, strict=True), RuntimeError),
     ],
     ids=["traced", "exported", "strictly-exported"],
 )
@@ -54,7 +57,9 @@ every_recorder_s_error = pytest.mark.parametrize(
 def assert_is_in_form(graph, form, kind="2d"):
     assert "deformkit::" not in graph
     assert ("torchvision::deform_conv2d" in graph) == (form == "torchvision")
-    assert ("grid_sample" in graph) == (form == "grid_sample" and kind != "attention-tensor")
+    # The exporter of PyTorch 2.1 takes grid_sample apart.
+    samples = "grid_sample" in graph or (VERSION == (2, 1) and "index::Tensor" in graph)
+    assert samples == (form == "grid_sample" and kind != "attention-tensor")
 
 
 @pytest.mark.parametrize(("form", "kind"), SERVED)
@@ -110,7 +115,7 @@ def test_another_library_s_layer(form, record):
 
 @both_forms
 @pytest.mark.parametrize("strict", [False, True])
-@NEEDS_EXPORT
+@pytest.mark.needs("torch.export with dynamic sizes")
 def test_sizes_keep_the_range_that_was_asked_for(form, strict):
     class Network(torch.nn.Sequential):
         """With dynamic sizes, PyTorch 2.9 cannot run its strict export of a bare Sequential."""
@@ -131,7 +136,6 @@ def test_sizes_keep_the_range_that_was_asked_for(form, strict):
 
 
 @pytest.mark.parametrize(("form", "kind"), SERVED)
-@NEEDS_EXPORT
 def test_strict_export(form, kind):
     case = make_case(kind)
     with export_as(form):
@@ -200,7 +204,7 @@ def test_a_patched_call_of_torchvision_keeps_its_operator():
     assert_is_in_form(graph, "torchvision")
 
 
-@NEEDS_EXPORT
+@pytest.mark.needs(NON_STRICT)
 def test_a_branch_of_torch_cond_takes_the_form_of_each_export():
     class Branching(torch.nn.Module):
         def __init__(self):
@@ -244,13 +248,6 @@ def test_a_bad_call_gets_our_message(form, record, error):
 def test_an_unknown_form_is_refused(form):
     with pytest.raises(ArgumentError, match="form must be 'torchvision' or 'grid_sample' but is"):
         export_as(form)
-
-
-@pytest.mark.skipif(not lacks(EXPORT_AS), reason="this PyTorch has it")
-def test_an_older_pytorch_refuses_and_does_not_write_our_operator():
-    with export_as("grid_sample"), pytest.raises(RuntimeError, match="needs PyTorch 2.4 or later"):
-        exported(network(), (layer_input(2),))
-    assert "deformkit::" in exported(network(), (layer_input(2),))[1]
 
 
 def test_eager_calls_and_torch_compile_keep_our_operator():
