@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from operator import or_
 from types import SimpleNamespace
-from typing import Any, Optional
+from typing import Any
 
 import torch
 
@@ -130,9 +130,10 @@ def _select(name: str, kernels: dict[tuple[str, str], Kernel], *arguments: Any) 
 
 
 def sliced(
-    tensor: torch.Tensor, axis: int, start: int = 0, end: Optional[int] = None, step: int = 1
+    tensor: torch.Tensor, axis: int, start: int = 0, end: int = sys.maxsize, step: int = 1
 ) -> torch.Tensor:
     """An index's bare colon would keep torch.export from leaving that axis without a bound."""
+    # pnnx misreads an end of None.
     return torch.ops.aten.slice(tensor, axis, start, end, step)
 
 

@@ -62,11 +62,13 @@ def grid_sample_attention(
     require_opset(ATTENTION, "GridSample", 16)
     # Core ML has no tensor of six axes, so it must be able to merge this with the caller's reshape.
     batch, queries, heads, levels, points = weights.shape
-    places = locations.reshape(batch, queries, heads, levels * points, 2).split(index(points), 3)
+    places = locations.reshape(batch, queries, heads, levels * points, 2)
+    # Given one size, the newer ONNX exporter writes a Split that opset 17 lacks.
+    parts = places.split([index(points)] * index(levels), 3)
     sizes = list(zip(level_sizes[::2], level_sizes[1::2], strict=True))
     maps = value.split([height * width for height, width in sizes], 1)
     sums = [
-        _sum_of_samples(maps[level], *size, places[level], weights.select(3, level))
+        _sum_of_samples(maps[level], *size, parts[level], weights.select(3, level))
         for level, size in enumerate(sizes)
     ]
     return sum(sums[1:], sums[0]).permute(0, 3, 1, 2).flatten(2).to(value.dtype)
