@@ -28,21 +28,20 @@ class CpuScope : public Scratch {
 
   const cpu::Context& context() const { return context_; }
 
-  // A small layer would spend a tenth of its time in PyTorch's allocator. The stack is no place for
-  // its scratch either: a thread may have only 32 KiB.
+  // Without the kept pages, a small layer would spend a tenth of its time in PyTorch's allocator.
+  // The stack is no place for its scratch either: a thread may have only 32 KiB.
   Workspace workspace(const char* op, int64_t bytes) {
     const auto size = static_cast<std::size_t>(bytes);
-    if (bytes <= 32 * cpu::kKiB) {
-      small_.reset(new std::byte[size]);
-      return {small_.get(), size};
-    }
-    large_ = borrow_pages(size);
-    return large_ ? Workspace{large_.get(), size} : Scratch::workspace(op, bytes);
+    kept_ = borrow_pages(size);
+    if (kept_) return {kept_.get(), size};
+    if (bytes > 32 * cpu::kKiB) return Scratch::workspace(op, bytes);
+    small_.reset(new std::byte[size]);
+    return {small_.get(), size};
   }
 
  private:
+  BorrowedPages kept_;
   std::unique_ptr<std::byte[]> small_;
-  BorrowedPages large_;
   cpu::Context context_{static_cast<int>(torch::stable::get_num_threads()), on_pytorch_threads};
 };
 

@@ -40,15 +40,15 @@ void replace_kept(std::size_t bytes) {
 }  // namespace
 
 BorrowedPages borrow_pages(std::size_t bytes) {
-  if (bytes < kMiB || is_borrowed.test_and_set()) return nullptr;
+  if (is_borrowed.test_and_set()) return nullptr;
   if (bytes > kept_bytes) replace_kept(bytes);
-  if (kept != nullptr) return BorrowedPages(kept);
+  if (kept != nullptr) return BorrowedPages(kept, {bytes});
   is_borrowed.clear();
   return nullptr;
 }
 
 void ReturnPages::operator()(std::byte* pages) const {
-  if (kept_bytes > kHeldBytes) madvise(pages + kHeldBytes, kept_bytes - kHeldBytes, MADV_FREE);
+  if (used_bytes > kHeldBytes) madvise(pages + kHeldBytes, kept_bytes - kHeldBytes, MADV_FREE);
   is_borrowed.clear();
 }
 #else

@@ -1,7 +1,7 @@
-// The memory of a large CPU workspace, which is kept from one call to the next.
+// The memory of a CPU workspace, which is kept from one call to the next.
 //
 // glibc returns large blocks to the system when they are freed. Each step of a training loop would
-// then wait for its scratch to be mapped and zeroed again.
+// then wait for its scratch to be mapped and zeroed again. A small layer would feel any allocator.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +10,7 @@
 namespace deformkit::binding {
 
 struct ReturnPages {
+  std::size_t used_bytes;
   void operator()(std::byte* pages) const;
 };
 using BorrowedPages = std::unique_ptr<std::byte, ReturnPages>;

@@ -19,6 +19,12 @@ std::optional<DType> dtype_of(const Tensor& tensor) {
   return std::nullopt;
 }
 
+bool share_a_device(const Tensor& a, const Tensor& b) {
+  if (a.is_cpu()) return b.is_cpu();
+  if (!a.is_cuda()) return !b.is_cpu() && !b.is_cuda();
+  return b.is_cuda() && a.get_device_index() == b.get_device_index();
+}
+
 ConstView view_of(const Tensor& tensor, const void* data, DType dtype) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
@@ -95,8 +101,7 @@ DType checked_dtype(const char* op, const char* name, const Tensor& tensor) {
 ConstView checked_view(const char* op, const char* name, const Tensor& tensor,
                        const char* first_name, const Tensor& first) {
   if (!tensor.defined()) fail(op, name, " must be a tensor but is None.");
-  if (tensor.is_cpu() != first.is_cpu() || tensor.is_cuda() != first.is_cuda() ||
-      (tensor.is_cuda() && tensor.get_device_index() != first.get_device_index())) {
+  if (!share_a_device(tensor, first)) {
     fail(op, name, " is on ", device_name(tensor), " but ", first_name, " is on ",
          device_name(first), ", and they must be on one device. Move it with .to(", first_name,
          ".device).");

@@ -1,4 +1,4 @@
-"""The large scratch that the CPU library keeps from one call to the next."""
+"""The scratch that the CPU library keeps from one call to the next."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
