@@ -70,6 +70,26 @@ def test_a_kept_plan_serves_only_its_own_kind_of_call_and_few_are_kept():
     """)
 
 
+def test_threads_with_like_and_unlike_calls_share_no_plan_and_no_scratch():
+    run_python(f"""{THROUGH_THE_C_API}
+    from concurrent.futures import ThreadPoolExecutor
+
+    make_call(batch=0).run()  # The first scratch that is kept has no bytes.
+    calls = [make_call(channels=16, size=(side, side)) for side in (12, 12, 12, 20)]
+    for call in calls:
+        call.tensors["input"] = torch.randn_like(call.tensors["input"])
+
+    def repeat(call):
+        first = call.run()
+        for _ in range(20):
+            torch.testing.assert_close(call.run(), first, rtol=0, atol=0)
+        return first
+
+    for call, results in zip(calls, ThreadPoolExecutor(4).map(repeat, calls)):
+        call.check(results)
+    """)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 @pytest.mark.parametrize("is_preloaded", [False, True])
 def test_the_kernels_run_on_pytorchs_threads(is_preloaded, monkeypatch):

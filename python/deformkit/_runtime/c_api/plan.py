@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_size_t, c_void_p, create_string_buffer, pointer
+from ctypes import byref, c_size_t, c_void_p, pointer
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,10 @@ from deformkit._runtime.checks import check_reach, shape_text
 from deformkit._runtime.layout import Layout
 from deformkit._runtime.operator import Operator
 
-# Small layers share scratch of this size, as they would feel the allocator. A run takes one out.
-_SHARED_BYTES = 1 << 20
-_shared_scratch: list[Any] = []
+# CPU scratch of up to this size serves the next call too, which would else wait for fresh pages.
+_KEPT_BYTES = 32 << 20
+# At most one (size, address, tensor). A run takes it out.
+_kept_scratch: list[tuple[int, int, Any]] = []
 _SCRATCH_ADVICE = (
     ". Scratch grows with one image and with the weight, not with the batch: use a smaller input, "
     "or free other memory."
@@ -118,7 +119,8 @@ class Plan:
         makers = map(self._maker, purposes, [each or Layout([0]) for each in layouts], dtypes)
         self._results = list(zip(makers, result_views, strict=True))
         self._make_scratch = self._maker("scratch", Layout([size]), torch.uint8)
-        self._shares_scratch = size <= _SHARED_BYTES and device[0] == header.CPU
+        self._scratch_bytes = size
+        self._keeps_scratch = size <= _KEPT_BYTES and device[0] == header.CPU
         # The scratch of the run in progress, for the matrix product.
         self.workspace: Any = None
 
@@ -126,7 +128,7 @@ class Plan:
         # An empty tensor stands for two keywords, which are slow to parse.
         model = torch.empty(0, dtype=dtype, device=self._place)
         make = partial(model.new_empty_strided, tuple(layout.sizes), layout.strides())
-        if (size := math.prod(layout.sizes) * dtype.itemsize) <= _SHARED_BYTES or not model.is_cpu:
+        if (size := math.prod(layout.sizes) * dtype.itemsize) <= 1 << 20 or not model.is_cpu:
             return make
         advice = f", of shape {shape_text(layout.sizes)}. Use a smaller batch or a smaller input."
         purpose += _SCRATCH_ADVICE if purpose == "scratch" else advice
@@ -149,18 +151,17 @@ class Plan:
             results.append(result := make())
             if view is not None:
                 view.data = result.data_ptr()
-        if self._shares_scratch:
-            try:
-                scratch = _shared_scratch.pop()
-            except IndexError:
-                scratch = create_string_buffer(_SHARED_BYTES)
-            self.resources.workspace = addressof(scratch)
-            status = self._run()
-            _shared_scratch.append(scratch)
-        else:
-            self.workspace = self._make_scratch()
-            self.resources.workspace = self.workspace.data_ptr()
-            status, self.workspace = self._run(), None
+        try:
+            scratch = _kept_scratch.pop() if self._keeps_scratch else None
+        except IndexError:
+            scratch = None
+        if scratch is None or scratch[0] < self._scratch_bytes:
+            fresh = self._make_scratch()
+            scratch = self._scratch_bytes, fresh.data_ptr(), fresh
+        _, self.resources.workspace, self.workspace = scratch
+        status, self.workspace = self._run(), None
+        if self._keeps_scratch:
+            _kept_scratch[:] = [scratch]
         if status != 0:
             self._library.check(status)
         return tuple(results) if self._is_backward else result
