@@ -123,6 +123,8 @@ def test_sizes_keep_the_range_that_was_asked_for(form, strict):
         def forward(self, input):
             return super().forward(input)
 
+    if form == "grid_sample":
+        skip_without("torch.export of a named size after a stride")
     model, larger = Network(*network()), layer_input(2, batch=2, grow=3)
     axes = {
         0: torch.export.Dim("batch"),

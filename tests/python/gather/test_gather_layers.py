@@ -214,7 +214,7 @@ def test_export_saved_and_loaded(case):
     ("options", "borders"),
     [((3, 2, 1), (1, 1, 1, 1)), ((2, 2), (0, 0, 0, 0)), ((3, (1, 3), (2, 0)), (2, 0, 2, 0))],
 )
-@pytest.mark.needs("torch.export with dynamic sizes")
+@pytest.mark.needs("torch.export of a named size after a stride")
 def test_a_strided_aggregation_exports_with_named_sizes(options, borders):
     layer, input = randomise(DeformAggregate2d(8, *options)), torch.randn(1, 7, 9, 8)
     axes = {1: torch.export.Dim("height", min=6), 2: torch.export.Dim("width", min=6)}
