@@ -13,12 +13,13 @@ from deformkit._runtime.checks import fail
 from deformkit._runtime.internals import (
     assume_constant_result,
     autocast_disabled,
+    dispatch_mode_count,
     is_tracer_on,
     tracer_paused,
 )
 from deformkit._runtime.onnx import is_exporting_onnx
 from deformkit._runtime.operator import OPERATORS, Operator
-from deformkit._torch_version import is_exporting
+from deformkit._torch_version import STAND_IN_TENSORS, is_exporting
 
 Form = Literal["torchvision", "grid_sample"]
 
@@ -110,6 +111,9 @@ def written_as(form: Form, name: str, *given: Any) -> Tensor:
 
 def exported(operator: Operator, given: Sequence[Any]) -> Tensor:
     """A call that a tracer, an exporter or a tensor subclass is watching."""
+    # A patch compares kernels on real tensors, and may do so in the middle of an export.
+    if not (is_tracer_on() or dispatch_mode_count() or isinstance(given[0], STAND_IN_TENSORS)):
+        return operator.forward_op(*given)
     if (form := form_being_written()) is None:
         return (operator.onnx if is_exporting_onnx() else operator.forward_op)(*given)
     return written_as(form, operator.name, *given)

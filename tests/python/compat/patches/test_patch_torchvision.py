@@ -16,6 +16,7 @@ import deformkit
 from compat_support import assert_same, our_operators, randomise, results
 from conv_cases import small_call
 from deformkit._runtime.internals import has_kernel
+from deformkit.compat._patches.projects.torchvision import _extension
 from support import assert_near, jit, run_python
 
 
@@ -248,7 +249,9 @@ def test_the_compilers_cache_serves_a_process_without_deformkit(tmp_path, monkey
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.filterwarnings("error:deformkit left torchvision alone")
 def test_onnx_export(dynamo, tmp_path):
+    _extension.cache_clear()  # So the kernels are first compared during the export.
     model = nn.Sequential(Block(), nn.Conv2d(6, 4, 1), Block(modulated=False)).eval()
     path, names = str(tmp_path / "model.onnx"), {0: "batch", 2: "height", 3: "width"}
     axes = {"dynamic_shapes": (names,)} if dynamo else {"dynamic_axes": {"x": names}}
