@@ -18,8 +18,9 @@ add_executable(deformkit_cpu_tests
 deformkit_target_defaults(deformkit_cpu_tests)
 target_link_libraries(deformkit_cpu_tests PRIVATE deformkit deformkit_test_support GTest::gtest_main
                                                   Threads::Threads)
-# Instrumented frames are larger, and the sanitizers keep their own data on a thread's stack.
-if(NOT DEFORMKIT_SANITIZE)
+# Instrumented frames are larger, and the sanitizers keep their own data on a thread's stack. The
+# simulated AVX-512 has its registers there.
+if(NOT DEFORMKIT_SANITIZE AND NOT DEFORMKIT_SIMULATE_AVX512)
   target_sources(deformkit_cpu_tests PRIVATE runtime/stack_test.cpp)
 endif()
 add_test(NAME cpu COMMAND deformkit_cpu_tests)
