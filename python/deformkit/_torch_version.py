@@ -65,6 +65,13 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guard.check
 
 
+def may_be_exporting() -> bool:
+    """A quick test for every eager call of a patch, where `is_exporting` would walk the stack."""
+    if VERSION >= (2, 10) or getattr(torch._guards._TLS, "tracing_context", None) is not None:
+        return True
+    return getattr(torch.compiler, "_is_compiling_flag", False)
+
+
 def is_exporting() -> bool:
     """It is for functions that torch.compile's tracer runs and does not trace."""
     # 2.7 has this function too, but it is false while a strict export traces.

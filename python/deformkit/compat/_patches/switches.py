@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from deformkit._runtime.internals import assume_constant_result, is_tracing
-from deformkit._torch_version import is_exporting
+from deformkit._torch_version import is_exporting, may_be_exporting
 from deformkit.compat._patches.call_fallbacks import (
     APPLY_DEPTH,
     KERNEL_DEPTH,
@@ -27,7 +27,7 @@ _TARGET = "_deformkit_switch_"
 
 @assume_constant_result
 def is_being_exported() -> bool:
-    return is_tracing() or is_exporting()
+    return is_tracing() or (may_be_exporting() and is_exporting())
 
 
 class Switch:
